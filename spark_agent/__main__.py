@@ -1,0 +1,3 @@
+from spark_agent.cli import main
+
+main()

@@ -1,0 +1,43 @@
+"""The API's client: one JSON line out, JSON lines back. Kept light, because `status` must be quick."""
+
+import json
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+from spark_agent.host.paths import for_client
+from spark_agent.host.sockets import short_address
+from spark_agent.model.errors import AgentError, BadInput, NoAgent
+
+
+def stream(verb: str, timeout_s: float | None = None, **arguments: object) -> Iterator[Any]:
+    paths = for_client()
+    how = "spark-agent run" if paths.confined else "sudo systemctl start spark-agent"
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(timeout_s)
+        try:
+            with short_address(paths.socket) as address:
+                connection.connect(address)
+            connection.sendall(json.dumps({"verb": verb, **arguments}).encode() + b"\n")
+        except OSError as error:
+            raise NoAgent(f"No agent at {paths.socket} ({error.strerror}). Start it: {how}") from None
+        with connection.makefile("rb") as replies:
+            while True:
+                try:
+                    line = replies.readline()
+                except OSError as error:
+                    raise NoAgent(f"The agent does not answer ({error.strerror or error}).") from None
+                if not line.endswith(b"\n"):
+                    raise NoAgent("The agent stopped before it had answered. Try again once it is back.")
+                reply = json.loads(line)
+                if "error" in reply:
+                    raise (BadInput if reply["exit_code"] == BadInput.exit_code else AgentError)(
+                        reply["error"]
+                    )
+                if "value" not in reply:
+                    return
+                yield reply["value"]
+
+
+def call(verb: str, timeout_s: float | None = 30, **arguments: object) -> Any:
+    return list(stream(verb, timeout_s, **arguments))[-1]

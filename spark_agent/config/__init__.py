@@ -1,0 +1,1 @@
+"""The schema of settings and worker files, and their loading."""

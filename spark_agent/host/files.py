@@ -1,0 +1,26 @@
+"""Writing files so that no reader sees half of one."""
+
+import os
+
+
+def replace_file(path: str, data: bytes, *, mode: int = 0o644, durable: bool = False) -> None:
+    """With `durable`, the new content also survives a power cut."""
+    partial = f"{path}.{os.getpid()}.partial"
+    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, mode)
+    try:
+        with open(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            file.write(data)
+            file.flush()
+            if durable:
+                os.fsync(descriptor)
+        os.replace(partial, path)
+    except OSError:
+        os.unlink(partial)
+        raise
+    if durable:
+        folder = os.open(os.path.dirname(path), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

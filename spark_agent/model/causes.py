@@ -1,0 +1,28 @@
+"""Why a worker failed."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Cause(StrEnum):
+    OUT_OF_MEMORY = "out-of-memory"
+    GUARD_KILL = "guard-kill"
+    KERNEL_FAULT = "kernel-fault"
+    ENGINE_DEATH = "engine-death"
+    HANG = "hang"
+    WRONG_OUTPUT = "wrong-output"
+    BAD_CONFIG = "bad-config"
+    PEER_LOST = "peer-lost"
+    HOST_FAULT = "host-fault"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What happened, the evidence, and what to do."""
+
+    cause: Cause
+    summary: str
+    evidence: tuple[str, ...] = ()
+    remedy: str = ""
+    restart_helps: bool = True

@@ -1,0 +1,35 @@
+"""What the guard tells the supervisor."""
+
+from typing import NamedTuple
+
+
+class Consumer(NamedTuple):
+    name: str
+    kind: str  # worker, container, service or process
+    usage_mib: int  # GPU memory included
+    gpu_mib: int | None  # None when unknown
+    run_id: str = ""  # for a worker; so are the three below
+    start_peak_mib: int = 0
+    lowest_available_mib: int = 0
+    paused: bool = False
+
+
+class GuardStatus(NamedTuple):
+    pid: int
+    at_monotonic_s: float
+    mode: str
+    nvml: str  # ok, stale, absent or idle
+    last_floor_mib: int
+    consumers: tuple[Consumer, ...] = ()  # every worker, and the largest of the others
+
+
+class GuardEvent(NamedTuple):
+    sequence: int  # rises for as long as the machine is up, across restarts of the guard
+    at_unix_s: float
+    kind: str  # kill, would-kill, pause, thaw, warning, creep, restart-when-idle or stuck
+    rule: str
+    name: str  # empty when nobody explains a fall
+    run_id: str  # empty unless it is a worker
+    message: str  # what happened and the evidence, as an owner reads it
+    available_mib: int
+    container_id: str = ""

@@ -1,0 +1,24 @@
+"""Values as an owner reads them."""
+
+import re
+
+_TERMINAL_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[@-Z\\^_])")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal. Newlines and tabs stay."""
+    return _UNPRINTABLE.sub("\ufffd", _TERMINAL_SEQUENCE.sub("", text))
+
+
+def size_text(mib: float) -> str:
+    return f"{mib / 1024:.1f} GiB" if abs(mib) >= 1024 else f"{mib:.0f} MiB"
+
+
+def duration_text(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{max(seconds, 0):.1f}".removesuffix(".0") + " s"
+    for unit, unit_s in ("d", 86400), ("h", 3600), ("min", 60):
+        if seconds >= 2 * unit_s:
+            return f"{seconds / unit_s:.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -1,0 +1,1 @@
+"""The loop that joins policy and adapters, and its API."""

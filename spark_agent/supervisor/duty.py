@@ -1,0 +1,78 @@
+"""The seam for the supervisor's standing tasks, such as the sysctl and the self-test."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from spark_agent.config.settings import Settings
+from spark_agent.config.worker import Worker
+from spark_agent.host.paths import Paths
+from spark_agent.model.causes import Diagnosis
+
+
+@dataclass(frozen=True)
+class Objection:
+    """Why a worker must not start now. With a diagnosis it is held, until the objection ends."""
+
+    reason: str
+    diagnosis: Diagnosis | None = None
+
+
+@dataclass(frozen=True)
+class JobResult:
+    exit_code: int | None  # None: it never ran, or was killed at its deadline
+    lines: tuple[str, ...]
+    problem: str = ""  # why it did not run to its own end
+
+
+class Notes(Protocol):
+    """Small JSON values that survive a reboot. Writing never blocks and never raises."""
+
+    def get(self, key: str) -> Any: ...
+
+    def put(self, key: str, value: Any) -> None: ...
+
+
+class Agent(Protocol):
+    """What a duty may ask of the supervisor."""
+
+    @property
+    def paths(self) -> Paths: ...
+
+    @property
+    def settings(self) -> Settings: ...
+
+    def notes(self, topic: str) -> Notes: ...
+
+    def statuses(self) -> list[dict[str, Any]]:
+        """Each worker, as in `status --json`."""
+
+    def reconsider(self) -> None:
+        """Ask the duties for their objections again."""
+
+    async def image_id(self, image: str) -> str | None:
+        """None if the image is not here."""
+
+    async def run_job(self, name: str, job: Worker, timeout_s: float) -> JobResult:
+        """Run a command to its end. It takes a start's turn, waits for memory, and is the guard's first victim."""
+
+    def record(self, diagnosis: Diagnosis) -> None:
+        """File an incident that belongs to no worker."""
+
+
+class Duty(Protocol):
+    @property
+    def name(self) -> str:
+        """Its key in `status --json`."""
+
+    async def run(self) -> None:
+        """Runs until cancelled."""
+
+    def view(self) -> Mapping[str, Any]:
+        """For `status --json`. Its `summary` is the line that `status` prints, and `well` its verdict."""
+
+    def objection(self, worker: Worker) -> Objection | None:
+        """Asked before each start, and every second while the worker waits. Must not block."""
+
+
+DutyFactory = Callable[[Agent], Duty]
