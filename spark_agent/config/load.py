@@ -1,0 +1,93 @@
+"""Loading the settings and the worker files."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from spark_agent import engines
+from spark_agent.config import toml
+from spark_agent.config.secrets import read_secrets
+from spark_agent.config.settings import Settings
+from spark_agent.config.source import read_text
+from spark_agent.config.worker import Worker
+from spark_agent.host.paths import Paths
+from spark_agent.model.errors import BadInput
+
+# A name becomes part of a path, a unit, a container's name and an image tag.
+WORKER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+
+
+@dataclass(frozen=True)
+class WorkerFile:
+    name: str
+    worker: Worker
+    text: str = ""  # empty for a worker that has no file
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {**self.worker.env, **self.secrets}
+
+
+def worker_path(paths: Paths, name: str) -> str:
+    return f"{paths.workers}/{name}.toml"
+
+
+def secrets_path(paths: Paths, name: str) -> str:
+    return f"{paths.workers}/{name}.env"
+
+
+def load_settings(paths: Paths) -> Settings:
+    return parse_settings(settings_text(paths), paths)
+
+
+def settings_text(paths: Paths) -> str:
+    return read_text(paths.settings) if os.path.lexists(paths.settings) else ""
+
+
+def parse_settings(text: str, paths: Paths) -> Settings:
+    return toml.parse(Settings, text, paths.settings)
+
+
+def worker_names(paths: Paths) -> list[str]:
+    """Hidden files are editors' leftovers."""
+    try:
+        files = os.listdir(paths.workers)
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise BadInput(f"{paths.workers}: cannot be read: {error.strerror}") from None
+    return sorted(f.removesuffix(".toml") for f in files if f.endswith(".toml") and not f.startswith("."))
+
+
+def load_worker(paths: Paths, name: str) -> WorkerFile:
+    path = worker_path(paths, name)
+    if not WORKER_NAME.fullmatch(name):
+        raise BadInput(f"{path}: rename it: a name is up to 63 letters, digits, dots, - and _")
+    return parse_worker(name, read_text(path), path, read_secrets(secrets_path(paths, name)))
+
+
+def parse_worker(name: str, text: str, path: str, secrets: Mapping[str, str]) -> WorkerFile:
+    worker = toml.parse(Worker, text, path)
+    engine = engines.ALIASES.get(worker.engine, worker.engine)
+    if engine and engine not in engines.ENGINES:
+        close = difflib.get_close_matches(engine, engines.ENGINES, 1)
+        fix = f"did you mean {close[0]}?" if close else f"use one of {', '.join(engines.ENGINES)}"
+        raise BadInput(toml.problem(path, text, ["engine"], f"{engine!r} is unknown; {fix}"))
+    return WorkerFile(name, completed(worker.model_copy(update={"engine": engine}), secrets), text, secrets)
+
+
+def completed(worker: Worker, secrets: Mapping[str, str]) -> Worker:
+    """The worker with its engine and address worked out, where the file leaves them open."""
+    engine = worker.engine or engines.detect(worker.command, worker.image)
+    host, port = engines.ENGINES[engine].address(worker.command, {**worker.env, **secrets})
+    for mapping in worker.docker.ports:
+        *address, outer, inner = mapping.partition("/")[0].split(":")
+        if int(inner) == port:
+            host, port = address[0] if address and address[0] != "0.0.0.0" else "127.0.0.1", int(outer)
+            break
+    return worker.model_copy(
+        update={"engine": engine, "host": worker.host or host, "port": worker.port or port}
+    )

@@ -1,0 +1,139 @@
+"""From TOML text to a checked schema, with errors that name file, line, key and fix."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from spark_agent.config.fields import Section
+from spark_agent.model.errors import BadInput
+
+S = TypeVar("S", bound=Section)
+Place = Sequence[int | str]
+
+_FIXES = {
+    "string_type": "write it as text in double quotes",
+    "tuple_type": 'write a list, such as ["a", "b"]',
+    "dict_type": "write it as a table, under a [heading]",
+    "model_type": "write it as a table, under a [heading]",
+    "int_type": "write a whole number",
+    "int_parsing": "write a whole number",
+    "int_from_float": "write a whole number",
+    "bool_type": "write true or false",
+    "bool_parsing": "write true or false",
+}
+
+
+def parse(schema: type[S], text: str, path: str) -> S:
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(_syntax_error(str(error), text, path)) from None
+    except (RecursionError, ValueError):
+        raise BadInput(f"{path}: a value is too long or nested too deeply; simplify it") from None
+    try:
+        return schema.model_validate(_respelt(table, schema, path))
+    except ValidationError as error:
+        problems = (problem(path, text, e["loc"], _fix(e, schema)) for e in error.errors()[:20])
+        raise BadInput("\n".join(problems)) from None
+
+
+def problem(path: str, text: str, place: Place, fix: str) -> str:
+    keys = [part for part in place if isinstance(part, str)]
+    line = _line_of(keys, text)
+    return ": ".join(filter(None, (f"{path}:{line}" if line else path, ".".join(keys), fix)))
+
+
+def keys_of(schema: type[Section]) -> dict[str, type[Section] | None]:
+    """Each key as a file spells it, with its schema if it is a table."""
+    return {
+        field.alias or name: kind if isinstance(kind := field.annotation, type(Section)) else None  # type: ignore[misc]
+        for name, field in schema.model_fields.items()
+    }
+
+
+def _spelling(key: str) -> str:
+    return key.strip(" \t\"'").lower().replace("-", "_")
+
+
+def _respelt(table: dict[str, Any], schema: type[Section], path: str) -> dict[str, Any]:
+    known = keys_of(schema)
+    result: dict[str, Any] = {}
+    for written, value in table.items():
+        key = _spelling(written)
+        if key in result:
+            raise BadInput(f"{path}: {key}: given twice, in different spellings; remove one")
+        inner = known.get(key)
+        result[key] = _respelt(value, inner, path) if inner and isinstance(value, dict) else value
+    return result
+
+
+def _syntax_error(message: str, text: str, path: str) -> str:
+    lines = text.split("\n")
+    match = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", message)
+    number = int(match[1]) if match and match[1] else len(text.rstrip().split("\n"))
+    line = lines[min(number, len(lines)) - 1]
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        fix = 'replace the typographic quotes with plain ones (")'
+    elif "\u00a0" in line:
+        fix = "replace the no-break spaces with plain ones"
+    elif "overwrite" in message or "twice" in message:
+        fix = "it is given twice; remove one"
+    elif re.match(r"\s*[\w.-]+\s*:", line):
+        fix = "TOML writes key = value, not key: value"
+    elif re.search(r"=\s*(True|False|TRUE|FALSE)\b", line):
+        fix = "write true and false in lower case"
+    elif re.search(r"=\s*[^\s\"'\[{]", line):
+        fix = "put the value in double quotes"
+    else:
+        fix = "check the quotes, commas and brackets on this line and the one before"
+    # Only the key is quoted: the rest of the line may hold a secret.
+    key = re.match(r"\s*([\w.-]+)\s*[=:]", line)
+    reason = message[: match.start()] if match else message
+    return f"{path}:{number}: {key[1] + ': ' if key else ''}not valid TOML ({reason}); {fix}"
+
+
+def _fix(error: ErrorDetails, schema: type[Section]) -> str:
+    if error["type"] == "extra_forbidden":
+        return _unknown_key(error["loc"], schema)
+    if error["loc"] == ("version",):
+        return "this release reads version 1; upgrade spark-agent, or remove the line"
+    if error["type"] == "string_pattern_mismatch":
+        field = schema.model_fields.get(str(error["loc"][0]))
+        return f"{error['input']!r} will not do. {field.description if field else ''}".strip()
+    message = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return _FIXES.get(error["type"], message)
+
+
+def _unknown_key(place: Place, root: type[Section]) -> str:
+    schema = root
+    for part in place[:-1]:
+        schema = keys_of(schema)[str(part)] or schema
+    key, here = str(place[-1]), keys_of(schema)
+    if key in keys_of(root):
+        return "unknown key here; move it above the first [table]"
+    for table, inner in keys_of(root).items():
+        if inner and key in keys_of(inner):
+            return f"unknown key here; move it under [{table}]"
+    if close := difflib.get_close_matches(key, here, 1):
+        return f"unknown key; did you mean {close[0]}?"
+    return f"unknown key; use one of {', '.join(here)}"
+
+
+def _line_of(keys: list[str], text: str) -> int | None:
+    """The line that sets the key, or failing that the nearest table around it."""
+    wanted, table, best = [_spelling(key) for key in keys], [], (0, 0)
+    for number, line in enumerate(text.split("\n"), 1):
+        if heading := re.match(r"\s*\[([\w. -]+)\]", line):
+            path = table = [_spelling(part) for part in heading[1].split(".")]
+        elif assignment := re.match(r"\s*([\w.\"'-]+)\s*=", line):
+            path = table + [_spelling(part) for part in assignment[1].split(".")]
+        else:
+            continue
+        if path == wanted[: len(path)] and len(path) > best[0]:
+            best = len(path), number
+    return best[1] or None
