@@ -1,0 +1,74 @@
+"""What can happen to a worker, and what the supervisor can do about it."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from spark_agent.model.causes import Diagnosis
+from spark_agent.model.health import HealthEvent
+
+
+class Order(Enum):
+    START = auto()
+    STOP = auto()
+    RESTART = auto()
+
+
+class Happened(Enum):
+    ADMITTED = auto()  # it has its turn and its memory
+    EXITED = auto()
+    DRAINED = auto()
+    DEADLINE = auto()
+    HOST_WELL = auto()
+
+
+@dataclass(frozen=True)
+class Adopted:
+    was_ready: bool
+
+
+@dataclass(frozen=True)
+class Ended:
+    """Its last process is gone. No diagnosis means no failure: it was asked to, or the machine is going down."""
+
+    diagnosis: Diagnosis | None
+
+
+@dataclass(frozen=True)
+class Refused:
+    """It cannot be started at all."""
+
+    diagnosis: Diagnosis
+
+
+@dataclass(frozen=True)
+class HostFault:
+    diagnosis: Diagnosis
+
+
+Event = Order | Happened | Adopted | Ended | Refused | HostFault | HealthEvent
+
+
+class Do(Enum):
+    QUEUE = auto()
+    LEAVE_QUEUE = auto()
+    LAUNCH = auto()
+    REMEMBER_AS_GOOD = auto()
+    AWAIT_MEMORY = auto()
+
+
+@dataclass(frozen=True)
+class End:
+    """SIGTERM, `grace_s` of patience, then SIGKILL for every process."""
+
+    grace_s: float
+    died: bool = False
+    failure: Diagnosis | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    diagnosis: Diagnosis
+    outcome: str
+
+
+Action = Do | End | Record

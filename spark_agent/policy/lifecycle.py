@@ -1,0 +1,155 @@
+"""A worker's life as one pure function. docs/workers.md has the diagram.
+
+Invariants, held by property tests:
+- Nothing is launched while an earlier run has processes or memory left.
+- A running worker is ended only by an order, its own exit or its monitor's report.
+- Every failure is recorded once, and leads to a backoff or a hold.
+- After a stop nothing is launched until the next start; after a hold, likewise.
+"""
+
+from dataclasses import dataclass, replace
+
+from spark_agent.model.causes import Diagnosis
+from spark_agent.model.events import (
+    Action,
+    Adopted,
+    Do,
+    End,
+    Ended,
+    Event,
+    Happened,
+    HostFault,
+    Order,
+    Record,
+    Refused,
+)
+from spark_agent.model.health import Failed, Ready, RestartDue, Suspect
+from spark_agent.model.states import AT_REST, ENDING, RUNNING, SERVING, State
+from spark_agent.model.text import duration_text
+
+# vLLM takes a second to exit, and logs the root cause meanwhile. A frozen engine never exits.
+FAILED_GRACE_S = 3.0
+
+
+@dataclass(frozen=True)
+class Rules:
+    backoff_s: float
+    max_backoff_s: float
+    hold_after: int
+    healthy_after_s: float
+    stop_timeout_s: float
+
+
+@dataclass(frozen=True)
+class Life:
+    state: State = State.STOPPED
+    goal: State = State.STOPPED  # READY, or the state to rest in: STOPPED or HELD
+    since_s: float = 0.0
+    deadline_s: float | None = None  # ends a backoff, or clears the failures of a serving worker
+    failures: int = 0  # in a row
+    restarts: int = 0  # launches that followed a failure
+    failed_last: bool = False
+    held_for_host: bool = False
+
+
+Step = tuple[Life, tuple[Action, ...]]
+
+
+def step(life: Life, event: Event, now_s: float, rules: Rules) -> Step:
+    after, actions = (
+        _obey(life, event, rules) if isinstance(event, Order) else _react(life, event, now_s, rules)
+    )
+    if after.state != life.state and {after.state, life.state} != SERVING:
+        after = replace(after, since_s=now_s)
+    return after, actions
+
+
+def _obey(life: Life, order: Order, rules: Rules) -> Step:
+    if order is Order.STOP:
+        life = replace(life, goal=State.STOPPED, failed_last=False, held_for_host=False)
+    elif life.state in RUNNING and order is Order.START:
+        return life, ()
+    else:
+        life = replace(life, goal=State.READY, failures=0, failed_last=False, held_for_host=False)
+    if life.state in RUNNING:
+        return _end(life, End(rules.stop_timeout_s))
+    if life.state in ENDING:
+        return replace(life, deadline_s=None), ()
+    if order is Order.STOP:
+        return replace(life, state=State.STOPPED, deadline_s=None), (Do.LEAVE_QUEUE,)
+    return _queue(life)
+
+
+def _react(life: Life, event: Event, now_s: float, rules: Rules) -> Step:
+    state = life.state
+    match event:
+        case Happened.ADMITTED if state is State.WAITING:
+            restarts = life.restarts + life.failed_last
+            return replace(life, state=State.STARTING, restarts=restarts, failed_last=False), (Do.LAUNCH,)
+        case Adopted() if life.goal in AT_REST:
+            return _end(life, End(rules.stop_timeout_s))
+        case Adopted(was_ready=False):
+            return replace(life, state=State.STARTING), ()
+        case Adopted():
+            return replace(life, state=State.READY, deadline_s=now_s + rules.healthy_after_s), ()
+        case Ready() if state is State.STARTING:
+            deadline_s = now_s + rules.healthy_after_s
+            return replace(life, state=State.READY, deadline_s=deadline_s), (Do.REMEMBER_AS_GOOD,)
+        case Ready() if state is State.SUSPECT:
+            return replace(life, state=State.READY), ()
+        case Suspect() if state is State.READY:
+            return replace(life, state=State.SUSPECT), ()
+        case Happened.DEADLINE if state in SERVING:
+            return replace(life, failures=0, deadline_s=None), ()
+        case RestartDue() if state in SERVING:
+            return _end(life, End(rules.stop_timeout_s))
+        case Failed(diagnosis, graceful) if state in RUNNING:
+            grace_s = rules.stop_timeout_s if graceful else min(rules.stop_timeout_s, FAILED_GRACE_S)
+            return _end(life, End(grace_s, died=True, failure=diagnosis))
+        case Happened.EXITED if state in RUNNING:
+            return _end(life, End(0, died=True))
+        case Ended(None) if state is State.STOPPING:
+            return replace(life, state=State.DRAINING), (Do.AWAIT_MEMORY,)
+        case Ended(Diagnosis() as diagnosis) if state is State.STOPPING:
+            life, record = _count_failure(life, diagnosis, now_s, rules)
+            return replace(life, state=State.DRAINING), (record, Do.AWAIT_MEMORY)
+        case Happened.DRAINED if state is State.DRAINING:
+            return _go_on(life)
+        case Refused(diagnosis) if state is State.WAITING:
+            life, record = _count_failure(life, diagnosis, now_s, rules)
+            return _go_on(life)[0], (record,)
+        case Happened.DEADLINE if state is State.BACKOFF:
+            return _queue(life)
+        case HostFault(diagnosis) if state is State.WAITING:
+            held = replace(life, state=State.HELD, goal=State.HELD, held_for_host=True)
+            return held, (Do.LEAVE_QUEUE, Record(diagnosis, "held until the host is well"))
+        case Happened.HOST_WELL if life.held_for_host:
+            return _queue(replace(life, goal=State.READY, held_for_host=False))
+    return life, ()
+
+
+def _end(life: Life, end: End) -> Step:
+    return replace(life, state=State.STOPPING, deadline_s=None), (end,)
+
+
+def _queue(life: Life) -> Step:
+    return replace(life, state=State.WAITING, deadline_s=None), (Do.QUEUE,)
+
+
+def _go_on(life: Life) -> Step:
+    if life.goal in AT_REST:
+        return replace(life, state=life.goal, deadline_s=None), ()
+    return _queue(life) if life.deadline_s is None else (replace(life, state=State.BACKOFF), ())
+
+
+def _count_failure(life: Life, diagnosis: Diagnosis, now_s: float, rules: Rules) -> tuple[Life, Record]:
+    life = replace(life, failures=life.failures + 1, failed_last=True)
+    if life.goal is State.STOPPED:
+        return life, Record(diagnosis, "stopped, as asked")
+    if not diagnosis.restart_helps:
+        return replace(life, goal=State.HELD), Record(diagnosis, "held: a restart will not help")
+    if life.failures >= rules.hold_after:
+        count = "once" if life.failures == 1 else f"{life.failures} times in a row"
+        return replace(life, goal=State.HELD), Record(diagnosis, f"held: it failed {count}")
+    wait_s = min(rules.backoff_s * 2 ** min(life.failures - 1, 30), rules.max_backoff_s)
+    return replace(life, deadline_s=now_s + wait_s), Record(diagnosis, f"restart in {duration_text(wait_s)}")

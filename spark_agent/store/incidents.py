@@ -1,0 +1,34 @@
+"""Incidents in the database. Facts are for any user; details quote logs, and are not."""
+
+import json
+import sqlite3
+from typing import Any
+
+KEPT_INCIDENTS = 1000
+DETAILS = ("evidence", "log_tail", "memory")
+
+Incident = dict[str, Any]
+
+
+def facts_of(incident: Incident) -> Incident:
+    return {key: value for key, value in incident.items() if key not in DETAILS}
+
+
+def insert(connection: sqlite3.Connection, incident: Incident) -> None:
+    details = {key: incident[key] for key in DETAILS}
+    row = incident["id"], incident["worker"], json.dumps(facts_of(incident)), json.dumps(details)
+    connection.execute("INSERT OR REPLACE INTO incidents VALUES (?, ?, ?, ?)", row)
+    connection.execute("DELETE FROM incidents WHERE id <= ?", (incident["id"] - KEPT_INCIDENTS,))
+
+
+def latest(connection: sqlite3.Connection, worker: str | None, count: int) -> list[Incident]:
+    """Newest first, without details."""
+    query = "SELECT facts FROM incidents WHERE ?1 IS NULL OR worker = ?1 ORDER BY id DESC LIMIT ?2"
+    return [json.loads(facts) for (facts,) in connection.execute(query, (worker, count))]
+
+
+def whole(connection: sqlite3.Connection, number: int | None) -> Incident | None:
+    """With no number, the newest."""
+    query = "SELECT facts, details FROM incidents WHERE ?1 IS NULL OR id = ?1 ORDER BY id DESC LIMIT 1"
+    row = connection.execute(query, (number,)).fetchone()
+    return json.loads(row[0]) | json.loads(row[1]) if row else None
