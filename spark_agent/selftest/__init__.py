@@ -1,0 +1,1 @@
+"""Proving that the GPU computes NVFP4 correctly and at speed."""
