@@ -1,0 +1,69 @@
+"""What the agent needs to know of an engine. The defaults suit an OpenAI-style server."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from spark_agent.engines.arguments import has_flag, option, port_number, reachable
+from spark_agent.model.activity import Counters, Kind, Phase
+
+
+@dataclass(frozen=True)
+class Marks:
+    """Log phrases, written as in a signature, that tell how work is going."""
+
+    phases: tuple[tuple[str, Phase], ...] = ()
+    serving: tuple[str, ...] = ()  # the start is over
+    begun: tuple[str, ...] = ()  # a request's work begins; `{tokens}` is its prompt's size
+    progress: tuple[str, ...] = ()  # `{decode}` and `{prefill}` are tokens a second
+    completed: tuple[str, ...] = ()
+    abandoned: tuple[str, ...] = ()  # a request's work ends some other way
+
+
+class Engine(Protocol):
+    name: str
+    aliases: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()  # file or module names that start it
+    images: tuple[str, ...] = ()  # parts of its images' names
+    default_port: int | None = None
+    key_variable: str | None = None
+    ready_path: str | None = "/health"
+    models_path: str = "/v1/models"
+    # Tried in turn, until one gives counters.
+    counter_paths: tuple[str, ...] = ("/metrics",)
+    marks: Marks = Marks()
+    # Its routes answer with its core frozen, and it hides the requests that wait: only a probe can tell.
+    probe_when_idle: bool = False
+    # A route that proves a forward pass, and does not wait in the queue.
+    probe_path: str | None = None
+    # Its counters may stand still for a whole prefill.
+    silent_prefill: bool = False
+    # Sent with each of our generations.
+    request_options: Mapping[str, object] = {}
+
+    def address(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[str, int | None]:
+        """Where to reach it. No port means that it serves no HTTP."""
+        port = port_number(option(argv, env, "--port")) or self.default_port
+        return reachable(option(argv, env, "--host")), port
+
+    def scheme(self, argv: Sequence[str]) -> str:
+        return "https" if has_flag(argv, "--ssl-certfile", "--ssl-cert-file") else "http"
+
+    def api_key(self, argv: Sequence[str], env: Mapping[str, str]) -> str | None:
+        return option(argv, env, "--api-key") or env.get(self.key_variable or "") or None
+
+    def kinds(self, argv: Sequence[str]) -> tuple[Kind, ...]:
+        """What to ask it for, the likeliest first."""
+        return tuple(Kind)
+
+    def loads_on_demand(self, argv: Sequence[str], env: Mapping[str, str]) -> bool:
+        """Whether a request of ours could load a model that its owner left unloaded."""
+        return False
+
+    def models(self, reply: Any) -> list[dict[str, Any]]:
+        """The entries of `models_path`, each with an `id`."""
+        return [dict(entry) for entry in reply["data"]]
+
+    def counters(self, path: str, text: str) -> Counters | None:
+        """None if the page has none."""
+        return None

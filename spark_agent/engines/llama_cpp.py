@@ -1,0 +1,93 @@
+"""llama-server. Its main loop answers /metrics and /slots, so an idle freeze shows without a probe."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from spark_agent.engines.arguments import has_flag, option, port_number, reachable
+from spark_agent.engines.engine import Engine, Marks
+from spark_agent.engines.metrics import Page
+from spark_agent.model.activity import Counters, Kind, Phase
+
+
+class LlamaCpp(Engine):
+    name = "llama.cpp"
+    aliases = ("llama-server", "llama-cpp", "llama_cpp", "llamacpp", "llama")
+    programs = ("llama-server",)
+    images = ("llama.cpp", "llama-cpp", "llamacpp")
+    default_port = 8080
+    key_variable = "LLAMA_API_KEY"
+    counter_paths = ("/metrics", "/slots")
+    marks = Marks(
+        phases=(
+            ("common_download", Phase.DOWNLOAD),
+            ("loading model", Phase.WEIGHTS),
+            ("load_tensors:", Phase.WEIGHTS),
+            ("warming up the model", Phase.WARM_UP),
+            ("initializing slots", Phase.WARM_UP),
+        ),
+        serving=("server is listening on", "main: model loaded"),
+        progress=(
+            "| n_decoded = ... tg = {decode} t/s",
+            "| prompt processing... / {prefill} tokens per second",
+            "| prompt processing",
+        ),
+        completed=("| stop processing:",),
+    )
+
+    def address(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[str, int | None]:
+        host = option(argv, env, "--host") or env.get("LLAMA_ARG_HOST") or ""
+        port = port_number(option(argv, env, "--port") or env.get("LLAMA_ARG_PORT")) or self.default_port
+        return (reachable(None), None) if host.endswith(".sock") else (reachable(host), port)
+
+    def api_key(self, argv: Sequence[str], env: Mapping[str, str]) -> str | None:
+        if keys := super().api_key(argv, env):
+            return keys.split(",")[0]
+        path = Path(option(argv, env, "--api-key-file") or "")
+        with contextlib.suppress(OSError, ValueError):  # in a container, the file is out of our sight
+            if path.is_file():
+                return next((key for key in path.read_text().splitlines() if key and key[0] != "#"), None)
+        return None
+
+    def kinds(self, argv: Sequence[str]) -> tuple[Kind, ...]:
+        if has_flag(argv, "--rerank", "--reranking"):
+            return (Kind.RERANKER,)
+        return (Kind.EMBEDDING,) if has_flag(argv, "--embedding", "--embeddings") else tuple(Kind)
+
+    def loads_on_demand(self, argv: Sequence[str], env: Mapping[str, str]) -> bool:
+        router = has_flag(argv, "--models-dir", "--models-preset", "--models-max") or any(
+            name.startswith("LLAMA_ARG_MODELS_") for name in env
+        )
+        return router or option(argv, env, "--sleep-idle-seconds") not in (None, "-1")
+
+    def counters(self, path: str, text: str) -> Counters | None:
+        if path == "/slots":
+            return _from_slots(text)
+        page = Page(text, "llamacpp:")
+        if (running := page.total("requests_processing")) is None:
+            return None
+        decoded = page.total("tokens_predicted_total")
+        return Counters(
+            running=running,
+            waiting=page.total("requests_deferred"),
+            decoded_tokens=decoded,  # moves only when a request ends
+            prefilled_tokens=page.total("prompt_tokens_total"),
+            prompt_tokens=page.total("prompt_tokens_total"),
+            decode_s=page.total("tokens_predicted_seconds_total"),
+            timed_tokens=decoded,
+            steps=(page.total("n_decode_total"),),
+        )
+
+
+def _from_slots(text: str) -> Counters | None:
+    try:
+        slots = json.loads(text)
+        steps: list[float | None] = []
+        for slot in slots:
+            following = slot.get("next_token") or {}
+            following = following[0] if isinstance(following, list) else following
+            steps += (slot.get("id_task"), slot.get("n_prompt_tokens_processed"), following.get("n_decoded"))
+        return Counters(running=sum(bool(slot["is_processing"]) for slot in slots), steps=tuple(steps))
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return None

@@ -1,0 +1,68 @@
+"""vLLM. Its API server answers /health and /metrics whatever has become of EngineCore."""
+
+from collections.abc import Mapping, Sequence
+
+from spark_agent.engines.arguments import has_flag
+from spark_agent.engines.engine import Engine, Marks
+from spark_agent.engines.metrics import Page, add
+from spark_agent.model.activity import Counters, Phase
+
+
+class Vllm(Engine):
+    name = "vllm"
+    programs = ("vllm",)
+    images = ("vllm",)
+    default_port = 8000
+    key_variable = "VLLM_API_KEY"
+    probe_when_idle = True
+    marks = Marks(
+        phases=(
+            ("Starting to load model", Phase.WEIGHTS),
+            ("Time spent downloading weights", Phase.WEIGHTS),
+            ("checkpoint shards:", Phase.WEIGHTS),
+            ("Loading safetensors", Phase.WEIGHTS),
+            ("Model loading took", Phase.COMPILE),
+            ("Dynamo bytecode transform", Phase.COMPILE),
+            ("Compiling a graph", Phase.COMPILE),
+            ("DeepGEMM warmup", Phase.COMPILE),
+            ("torch.compile took", Phase.WARM_UP),
+            ("KV cache size:", Phase.WARM_UP),
+            ("Capturing CUDA graph", Phase.GRAPHS),
+            ("Graph capturing finished", Phase.WARM_UP),
+            ("init engine (profile", Phase.WARM_UP),
+        ),
+        serving=("Application startup complete",),
+    )
+
+    def address(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[str, int | None]:
+        host, port = super().address(argv, env)
+        return host, None if has_flag(argv, "--headless", "--uds") else port
+
+    def counters(self, path: str, text: str) -> Counters | None:
+        page = Page(text, "vllm:")
+        if (running := page.total("num_requests_running")) is None:
+            return None
+        kv_percent = page.percent("kv_cache_usage_perc")
+        prompt_tokens = page.total("prompt_tokens_total")
+        computed = page.total("prompt_tokens_by_source_total", 'source="local_compute"')
+        decoded = page.total("generation_tokens_total")
+        gaps = page.total("inter_token_latency_seconds_count")
+        accepted = page.total("spec_decode_num_accepted_tokens_total")
+        return Counters(
+            running=running,
+            waiting=page.total("num_requests_waiting"),
+            kv_percent=page.percent("gpu_cache_usage_perc") if kv_percent is None else kv_percent,
+            decoded_tokens=decoded,
+            prefilled_tokens=prompt_tokens if computed is None else computed,
+            prefix_hits=page.total("prefix_cache_hits_total"),
+            prefix_queries=page.total("prefix_cache_queries_total"),
+            accepted_drafts=accepted,
+            drafts=page.total("spec_decode_num_draft_tokens_total"),
+            completed=page.total("request_success_total"),
+            prompt_tokens=prompt_tokens,
+            decode_s=page.total("inter_token_latency_seconds_sum"),
+            # One gap is one step, which yields a token and the accepted drafts.
+            timed_tokens=None if gaps is None else add(gaps, accepted),
+            steps=(prompt_tokens, page.total("iteration_tokens_total_count")),
+            asleep=page.total("engine_sleep_state", 'sleep_state="awake"') == 0,
+        )
