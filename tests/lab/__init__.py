@@ -1,0 +1,1 @@
+"""Throwaway QEMU guests with real systemd and Docker, and a model of GB10 memory."""

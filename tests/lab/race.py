@@ -1,0 +1,103 @@
+"""Run one scenario against each guard in a throwaway guest; print one JSON line a run.
+
+The scenario is staged once and saved, so every run begins from the same memory image.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.lab import prepared
+from tests.lab.guest import LabError, wait_for
+
+SCENARIOS = (
+    "gpu-fast", "gpu-slow", "gpu-blind", "anon-fast", "tight-healthy", "tight-load",
+    "idle", "kill-idle", "kill-pressure",
+)  # fmt: skip
+_TRIAL = ("python3", "/root/trial.py")
+
+
+def race(scenario, guards, saved, *, rate=None, seconds=None):
+    """Yield a result for each of `guards`, run in its own copy of `saved`. A guard may be named again."""
+    given = {"rate": rate, "seconds": seconds}
+    options = [f"--{name}={value}" for name, value in given.items() if value is not None]
+    with saved.copy("stage") as staged:
+        staged.put(Path(__file__).with_name("trial.py"), _TRIAL[-1])
+        staged.run([*_TRIAL, "--stage", scenario, ",".join(guards), *options])
+        staged.save()
+        for guard in guards:
+            with staged.copy("race") as guest:
+                result = _referee(guest, [*_TRIAL, scenario, guard, *options], 180 + (seconds or 0))
+            yield {"scenario": scenario, "guard": guard, **result}
+
+
+def _referee(guest, trial, deadline_s):
+    # Its own slice and a score of -1000 keep the referee out of every guard's reach.
+    properties = ["OOMScoreAdjust=-1000", "StandardOutput=file:/dev/ttyS1", "StandardError=journal"]
+    guest.run(["systemd-run", "-q", "--slice=lab", *(f"--property={item}" for item in properties), *trial])
+    before = _cpu_ticks(guest)
+    try:
+        result = wait_for(lambda: _result(guest), "the guest's answer", deadline_s)
+    except LabError as error:
+        result = {"error": str(error)}
+    # Other work on the host slows the guest: a run with much of it is not to be trusted.
+    everyone, own, clock = (end - start for end, start in zip(_cpu_ticks(guest), before, strict=True))
+    result["host_other_cores"] = round(max(0, everyone - own) / clock, 2)
+    if "killed" in result:
+        result["ssh_login_after"] = False
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            guest.disconnect()
+            result["ssh_login_after"] = guest.succeeds("true")
+    return result
+
+
+def _result(guest):
+    """It comes over a serial port, because sshd may be among the casualties."""
+    text = (guest.dir / "ttyS1.log").read_text()
+    if text.endswith("\n"):
+        return json.loads(text)
+    return {"error": "the guest's kernel panicked"} if "Kernel panic" in guest.console else None
+
+
+def _cpu_ticks(guest):
+    """CPU ticks used by the whole host and by the guest's QEMU, and the clock in ticks."""
+    everyone = sum(map(int, Path("/proc/stat").read_text().split()[1:4]))
+    own = sum(map(int, Path(f"/proc/{guest.pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+    return everyone, own, time.monotonic() * os.sysconf("SC_CLK_TCK")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenario", choices=SCENARIOS)
+    parser.add_argument(
+        "guards",
+        nargs="+",
+        metavar="guard",
+        help="none, or a systemd unit in the guest, or several joined by commas that run together; "
+        "for kill-idle and kill-pressure: docker-kill or cgroup-kill",
+    )
+    parser.add_argument(
+        "--from", dest="saved", default="installed", help="a saved guest, booted or installed"
+    )
+    parser.add_argument("--rate", type=float, help="growth in %% of RAM per second; 0 is flat out")
+    parser.add_argument("--seconds", type=float, help="how long to watch")
+    args = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that guests are removed
+    saved, failed = prepared.by_name(args.saved), False
+    for result in race(args.scenario, args.guards, saved, rate=args.rate, seconds=args.seconds):
+        print(json.dumps(result), flush=True)
+        failed |= "error" in result
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except LabError as error:
+        sys.exit(f"race: {error}")
