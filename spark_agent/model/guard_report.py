@@ -12,6 +12,7 @@ class Consumer(NamedTuple):
     start_peak_mib: int = 0
     lowest_available_mib: int = 0
     paused: bool = False
+    restart_wanted: bool = False  # true from `restart-when-idle` until the creep ends
 
 
 class GuardStatus(NamedTuple):

@@ -7,6 +7,16 @@ class GuardSettings(NamedTuple):
     mode: str = "enforce"
     pause: bool = True
     protect: tuple[str, ...] = ()
+    # None means the default, which policy/thresholds.py scales with MemTotal.
+    last_floor_mib: int | None = None
+    start_floor_mib: int | None = None
+    start_swap_mib: int | None = None
+    plan_margin_mib: int | None = None
+    fall_floor_mib: int | None = None
+    thrash_floor_mib: int | None = None
+    fall_horizon_s: float = 1.5  # a runaway took 21 GiB in this time
+    thrash_pressure: float = 20.0  # PSI `full avg10`
+    thrash_after_s: float = 15.0  # outlasts the tail that one short stall leaves in a 10 s average
 
 
 class Envelope(NamedTuple):
@@ -29,6 +39,7 @@ class Entry(NamedTuple):
     plan_mib: int | None = None
     envelope: Envelope | None = None
     expendable: bool = False  # the agent's own job: the first victim
+    plan_is_open: bool = False  # plan_mib is only the weights, and the engine may rightly take far more
 
 
 class Roster(NamedTuple):
