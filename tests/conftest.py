@@ -1,7 +1,24 @@
 import os
 
+import pytest
 from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness import Agent  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ.pop("SPARK_AGENT_HOME", None)
+
+
+@pytest.fixture
+def agent(tmp_path):
+    """Not started yet."""
+    with Agent(tmp_path / "home") as agent:
+        yield agent
+        print(agent.log())
+        assert "internal error" not in agent.log()
+        assert "Traceback (most" not in "".join(
+            line for line in agent.log().splitlines() if " | " not in line
+        )

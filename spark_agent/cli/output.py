@@ -21,3 +21,10 @@ def say(text: str = "", colour: str | None = None, *, err: bool = False) -> None
 
 def say_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def say_problems(errors: list[str], warnings: list[str]) -> None:
+    for warning in warnings:
+        say(f"warning: {warning}", "yellow", err=True)
+    for error in errors:
+        say(error, "red", err=True)

@@ -21,5 +21,5 @@ def warnings(paths: Paths, files: Sequence[WorkerFile]) -> Iterator[str]:
             yield f"{path}: command: any user can read its key with ps; move the key to {secrets}{as_what}"
         if secrets_in((), worker.env):
             yield f"{path}: env: it seems to hold a secret; move that to {secrets}, mode 0600"
-        if file.secrets and os.stat(secrets).st_mode & 0o077:
+        if file.secrets and os.path.exists(secrets) and os.stat(secrets).st_mode & 0o077:
             yield f"{secrets}: other users can read it; run: chmod 600 {secrets}"

@@ -44,7 +44,7 @@ def parse_size_mib(value: object) -> int:
     match = _QUANTITY.fullmatch(_normal(value))
     if not match or match[2] not in _MIB_PER_UNIT:
         raise ValueError(f'{value!r} is not a size; write a number and a unit, such as "56GiB" or "1.5GiB"')
-    mib = float(match[1]) * _MIB_PER_UNIT[match[2]]
+    mib: float = float(match[1]) * _MIB_PER_UNIT[match[2]]
     if not 0.95 <= mib <= _LARGEST_MIB:
         raise ValueError(f"{value!r} is out of range; give between 1MiB and 1024TiB")
     return round(mib)

@@ -51,7 +51,7 @@ def problem(path: str, text: str, place: Place, fix: str) -> str:
 def keys_of(schema: type[Section]) -> dict[str, type[Section] | None]:
     """Each key as a file spells it, with its schema if it is a table."""
     return {
-        field.alias or name: kind if isinstance(kind := field.annotation, type(Section)) else None  # type: ignore[misc]
+        field.alias or name: kind if isinstance(kind := field.annotation, type(Section)) else None
         for name, field in schema.model_fields.items()
     }
 

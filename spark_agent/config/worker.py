@@ -43,7 +43,7 @@ class Worker(Section):
     version: Literal[1] = 1
     """The format of this file."""
     engine: Annotated[str, AnyCase] = ""
-    """`vllm`, `ds4`, `llama.cpp`, `sglang`, `ollama`, `trtllm` or `generic`. Default: told from the command."""
+    """`vllm`, `ds4`, `llama.cpp`, `sglang`, `ollama`, `trtllm` or `generic`. Default: by its command."""
     image: str | None = Field(None, pattern=r"^[A-Za-z0-9][\w./:@-]*$")
     """The container image. Leave it out to run on the host."""
     command: Annotated[tuple[str, ...], BeforeValidator(parse_command)] = ()

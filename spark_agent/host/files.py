@@ -24,3 +24,15 @@ def replace_file(path: str, data: bytes, *, mode: int = 0o644, durable: bool = F
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def keep_aside(path: str, why: str) -> str | None:
+    """Rename a file instead of deleting it, never over another. Returns its new name, if it existed."""
+    if not os.path.lexists(path):
+        return None
+    aside, number = f"{path}.{why}", 1
+    while os.path.lexists(aside):
+        number += 1
+        aside = f"{path}.{why}-{number}"
+    os.rename(path, aside)
+    return aside

@@ -23,12 +23,12 @@ class Happened(Enum):
 
 @dataclass(frozen=True)
 class Adopted:
-    was_ready: bool
+    ready_since_s: float | None
 
 
 @dataclass(frozen=True)
 class Ended:
-    """Its last process is gone. No diagnosis means no failure: it was asked to, or the machine is going down."""
+    """Its last process is gone. With no diagnosis it was asked to end, or the machine is going down."""
 
     diagnosis: Diagnosis | None
 

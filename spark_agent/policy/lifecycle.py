@@ -60,7 +60,8 @@ def step(life: Life, event: Event, now_s: float, rules: Rules) -> Step:
         _obey(life, event, rules) if isinstance(event, Order) else _react(life, event, now_s, rules)
     )
     if after.state != life.state and {after.state, life.state} != SERVING:
-        after = replace(after, since_s=now_s)
+        ready_since_s = event.ready_since_s if isinstance(event, Adopted) else None
+        after = replace(after, since_s=ready_since_s or now_s)
     return after, actions
 
 
@@ -88,10 +89,11 @@ def _react(life: Life, event: Event, now_s: float, rules: Rules) -> Step:
             return replace(life, state=State.STARTING, restarts=restarts, failed_last=False), (Do.LAUNCH,)
         case Adopted() if life.goal in AT_REST:
             return _end(life, End(rules.stop_timeout_s))
-        case Adopted(was_ready=False):
-            return replace(life, state=State.STARTING), ()
-        case Adopted():
-            return replace(life, state=State.READY, deadline_s=now_s + rules.healthy_after_s), ()
+        case Adopted(ready_since_s):
+            if ready_since_s is None:
+                return replace(life, state=State.STARTING), ()
+            deadline_s = ready_since_s + rules.healthy_after_s
+            return replace(life, state=State.READY, deadline_s=deadline_s), ()
         case Ready() if state is State.STARTING:
             deadline_s = now_s + rules.healthy_after_s
             return replace(life, state=State.READY, deadline_s=deadline_s), (Do.REMEMBER_AS_GOOD,)

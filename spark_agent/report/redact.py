@@ -9,6 +9,7 @@ MASK = "[redacted]"
 _SHORTEST_SECRET = 6
 _SECRET_NAME = re.compile(r"(?i)(?:^|[_-])(?:(?:api_?)?key|token|secret|password|passwd|credentials?)$")
 _SECRET_FLAG = r"--(?:[a-z]+[_-])?(?:api[_-]key|hf[_-]token|auth[_-]token|password)"
+_SECRET_FIELD = r"(?:api[_-]key|hf_token|hub_token|secret|password)"
 _VALUE = r"[^\s\"',;)\]}]+"
 # Each pattern comes with a word that it cannot match without, since looking for that is far quicker.
 _SHAPES = tuple(
@@ -18,7 +19,7 @@ _SHAPES = tuple(
         (("-key", "_key", "-token", "_token ", "password"), rf"({_SECRET_FLAG}[= ]['\"]?)(?!-|\[){_VALUE}"),
         (
             ("api_key", "api-key", "hf_token", "hub_token", "secret", "password"),
-            rf"""((?:api[_-]key|hf_token|hub_token|secret|password)['"]?(?:=|: ?)['"]?)(?!None\b|\[){_VALUE}""",
+            rf"""({_SECRET_FIELD}['"]?(?:=|: ?)['"]?)(?!None\b|\[){_VALUE}""",
         ),
         (("bearer ",), r"(bearer )[\w.~+/=-]{8,}"),
         (("hf_", "sk-", "nvapi-", "ghp_"), r"()\b(?:(?:hf|ghp)_[a-z0-9]{20,}|(?:sk|nvapi)-[\w-]{20,})"),

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import sqlite3
-import time
+from pathlib import Path
 
+from spark_agent.host.files import keep_aside
 from spark_agent.model.errors import AgentError
 
 # Entry N takes the format from version N to N + 1. Released entries never change.
@@ -42,8 +43,12 @@ def migrate(connection: sqlite3.Connection, path: str) -> None:
 
 
 def set_aside(path: str) -> str:
-    aside = f"{path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"
-    os.rename(path, aside)
+    aside = keep_aside(path, "damaged") or ""
     with contextlib.suppress(FileNotFoundError):
         os.rename(f"{path}-journal", f"{aside}-journal")
     return aside
+
+
+def open_to_read(state_folder: str) -> sqlite3.Connection:
+    """For a command that finds no agent to ask."""
+    return sqlite3.connect(f"{Path(database_path(state_folder)).as_uri()}?mode=ro", uri=True)

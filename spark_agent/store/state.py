@@ -66,8 +66,11 @@ class Store:
             self._notes[topic, key] = text
         self._thread.submit(self._save, {(topic, key): text}, [])
 
+    def keys(self, topic: str) -> list[str]:
+        return [key for its_topic, key in self._notes if its_topic == topic]
+
     def forget(self, topic: str) -> None:
-        for key in [key for its_topic, key in self._notes if its_topic == topic]:
+        for key in self.keys(topic):
             self.put(topic, key, None)
 
     def add_incident(self, incident: Incident) -> Incident:

@@ -47,6 +47,9 @@ class Agent(Protocol):
     def statuses(self) -> list[dict[str, Any]]:
         """Each worker, as in `status --json`."""
 
+    def workers(self) -> Mapping[str, Worker]:
+        """Each worker as it would be started now."""
+
     def reconsider(self) -> None:
         """Ask the duties for their objections again."""
 
@@ -54,7 +57,7 @@ class Agent(Protocol):
         """None if the image is not here."""
 
     async def run_job(self, name: str, job: Worker, timeout_s: float) -> JobResult:
-        """Run a command to its end. It takes a start's turn, waits for memory, and is the guard's first victim."""
+        """Run a command. It takes a start's turn, waits for memory, and is the guard's first victim."""
 
     def record(self, diagnosis: Diagnosis) -> None:
         """File an incident that belongs to no worker."""

@@ -1,0 +1,44 @@
+import sys
+
+import click
+
+from spark_agent.cli.output import json_option, say, say_json, say_problems
+from spark_agent.host.paths import for_client
+from spark_agent.model.errors import BadInput
+
+
+@click.command("check")
+@json_option
+def command(as_json: bool) -> None:
+    """Check the settings and the worker files. It needs no agent, and changes nothing."""
+    from spark_agent.config import advice, load
+    from spark_agent.engines import signatures
+
+    paths = for_client()
+    files, errors = [], signatures.check_own(paths)
+    try:
+        load.load_settings(paths)
+    except BadInput as error:
+        errors.append(str(error))
+    for name in load.worker_names(paths):
+        try:
+            files.append(load.load_worker(paths, name))
+        except BadInput as error:
+            errors.append(str(error))
+    warnings = list(advice.warnings(paths, files))
+    workers = [
+        {"name": f.name, **f.worker.model_dump(include={"engine", "image", "host", "port"})} for f in files
+    ]
+    if as_json:
+        say_json({"workers": workers, "errors": errors, "warnings": warnings})
+    else:
+        for worker in workers:
+            where = f"in {worker['image']}" if worker["image"] else "on the host"
+            say(
+                f"{worker['name']}: {worker['engine']} {where}"
+                + (f", port {worker['port']}" if worker["port"] else "")
+            )
+        say_problems(errors, warnings)
+        if not errors:
+            say("The configuration is valid." if files else f"No worker files in {paths.workers}.", "green")
+    sys.exit(BadInput.exit_code if errors else 0)

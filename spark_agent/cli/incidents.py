@@ -1,0 +1,44 @@
+import contextlib
+import time
+from typing import Any
+
+import click
+
+from spark_agent.cli import client
+from spark_agent.cli.output import json_option, say, say_json
+from spark_agent.host.paths import for_client
+from spark_agent.model.errors import NoAgent
+
+
+@click.command("incidents")
+@click.argument("name", required=False)
+@click.option("-n", "--count", type=click.IntRange(1, 1000), default=20, show_default=True, help="How many.")
+@json_option
+def command(name: str | None, count: int, as_json: bool) -> None:
+    """List the latest incidents, newest first, of one worker or of all."""
+    try:
+        incidents = client.call("incidents", name=name or "", count=count)
+    except NoAgent as no_agent:
+        incidents = _from_disk(name, count, no_agent)
+    if as_json:
+        say_json({"incidents": incidents})
+        return
+    for incident in incidents:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(incident["at"]))
+        outcome = f"; {incident['outcome']}" if incident["outcome"] else ""
+        say(f"{incident['id']:>4}  {when}  {incident['worker'] or '(machine)'}  {incident['cause']}{outcome}")
+        say(f"      {incident['summary']}")
+    say("\nFor the evidence and the remedy: spark-agent explain NUMBER" if incidents else "No incidents.")
+
+
+def _from_disk(name: str | None, count: int, no_agent: NoAgent) -> list[dict[str, Any]]:
+    import sqlite3
+
+    from spark_agent.store import incidents
+    from spark_agent.store.database import open_to_read
+
+    try:
+        with contextlib.closing(open_to_read(for_client().state)) as database:
+            return incidents.latest(database, name, count)
+    except sqlite3.Error:
+        raise no_agent from None

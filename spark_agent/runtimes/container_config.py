@@ -1,0 +1,77 @@
+"""A worker as Docker's API wants it described."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from spark_agent.config.load import WorkerFile
+from spark_agent.runtimes.base import WORKER_OOM_SCORE
+
+WORKER_LABEL = "spark-agent.worker"
+RUN_LABEL = "spark-agent.run"
+
+
+def gpu_access(docker_info: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Devices are named to Docker, or a systemd reload would take away those that NVIDIA's hook adds."""
+    nodes = sorted(str(path) for path in Path("/dev").glob("nvidia*") if path.is_char_device())
+    cdi_devices = {found.get("ID") for found in docker_info.get("DiscoveredDevices") or ()}
+    requests: list[dict[str, Any]] = []
+    if nodes and shutil.which("nvidia-container-runtime-hook"):  # as `--gpus all` does
+        requests = [{"Driver": "", "Count": -1, "Capabilities": [["gpu"]]}]
+    elif "nvidia.com/gpu=all" in cdi_devices:
+        requests = [{"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=all"]}]
+    return {"nodes": nodes, "requests": requests}
+
+
+def container_config(
+    file: WorkerFile, run_id: str, image: str, gpu: Mapping[str, list[Any]]
+) -> dict[str, Any]:
+    worker, docker = file.worker, file.worker.docker
+    bindings: dict[str, list[dict[str, str]]] = {}
+    for mapping in docker.ports:
+        *address, outer, inner = mapping.split(":")
+        key = inner if "/" in inner else f"{inner}/tcp"
+        bindings.setdefault(key, []).append({"HostIp": "".join(address), "HostPort": outer})
+    config: dict[str, Any] = {
+        "Image": image,
+        "Env": [f"{name}={value}" for name, value in {"PYTHONUNBUFFERED": "1", **file.environment}.items()],
+        "Labels": {WORKER_LABEL: file.name, RUN_LABEL: run_id},
+        "User": worker.user or "",
+        "WorkingDir": worker.workdir or "",
+        "StopTimeout": round(worker.stop_timeout_s),
+        "ExposedPorts": {port: {} for port in bindings},
+        "HostConfig": {
+            "RestartPolicy": {"Name": "no"},
+            "OomScoreAdj": WORKER_OOM_SCORE,
+            "LogConfig": {"Type": "json-file", "Config": {"max-size": "32m", "max-file": "2"}},
+            "NetworkMode": docker.network or ("bridge" if bindings else "host"),
+            "PortBindings": bindings,
+            "Binds": list(docker.volumes),
+            "Devices": [_device(d) for d in dict.fromkeys([*(gpu["nodes"] * docker.gpu), *docker.devices])],
+            "DeviceRequests": gpu["requests"] * docker.gpu,
+            "IpcMode": docker.ipc,
+            "ShmSize": docker.shm_size_mib * 2**20,
+            "Ulimits": [_ulimit(limit) for limit in docker.ulimits],
+            "CapAdd": list(docker.cap_add),
+            "SecurityOpt": list(docker.security_opt),
+            "Privileged": docker.privileged,
+        },
+    }
+    if worker.command and (docker.keep_entrypoint or worker.command[0].startswith("-")):
+        config["Cmd"] = list(worker.command)
+    elif worker.command:
+        config |= {"Entrypoint": [worker.command[0]], "Cmd": list(worker.command[1:])}
+    return config
+
+
+def _device(spec: str) -> dict[str, str]:
+    outer, *rest = spec.split(":")
+    inner = rest.pop(0) if rest and rest[0].startswith("/") else outer
+    return {"PathOnHost": outer, "PathInContainer": inner, "CgroupPermissions": rest[0] if rest else "rwm"}
+
+
+def _ulimit(spec: str) -> dict[str, object]:
+    name, _, values = spec.partition("=")
+    soft, _, hard = values.partition(":")
+    return {"Name": name, "Soft": int(soft), "Hard": int(hard or soft)}

@@ -1,0 +1,125 @@
+"""Workers as plain process groups, for a machine without systemd or a user without root."""
+
+import contextlib
+import json
+import os
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+
+import psutil
+
+from spark_agent.config.load import WorkerFile
+from spark_agent.host.boot import boot_id
+from spark_agent.host.files import replace_file
+from spark_agent.host.paths import HOME_VARIABLE, Paths
+from spark_agent.runtimes.base import WORKER_OOM_SCORE, CannotLaunch, Instance, Progress
+from spark_agent.runtimes.logfile import LogFile
+from spark_agent.runtimes.on_host import RUN_VARIABLE, HostInstance, host_command
+
+_NOT_INHERITED = (HOME_VARIABLE, "NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+
+
+def _stat(pid: int) -> tuple[bool, int, int, int] | None:
+    """Whether it has ended, its parent, its session and its start time in ticks."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b") ")[2].split()
+        # A main thread is a zombie while the other threads are still giving the memory back.
+        return fields[0] == b"Z" and fields[17] == b"1", int(fields[1]), int(fields[3]), int(fields[19])
+    except (OSError, IndexError):
+        return None
+
+
+class ProcessGroup(HostInstance):
+    def __init__(self, record: Path, run_id: str, leader: int, start_ticks: int, log: LogFile) -> None:
+        now = _stat(leader)
+        # The kernel gives no process the number of a session that still has members.
+        number_reused = now is not None and now[3] != start_ticks
+        super().__init__(run_id, 0 if number_reused or now is None or now[0] else leader, None, log)
+        self._session = None if number_reused else leader
+        self._record, self._start_ticks = record, start_ticks
+        self.child: subprocess.Popen[bytes] | None = None
+
+    def _members(self) -> Iterable[int]:
+        """Its session, whatever left that but carries its mark, and their descendants."""
+        younger = {
+            pid: stat
+            for pid in psutil.pids()
+            if (stat := _stat(pid)) and not stat[0] and stat[3] >= self._start_ticks
+        }
+        members = {pid for pid, stat in younger.items() if stat[2] == self._session or self._is_marked(pid)}
+        while children := {pid for pid, stat in younger.items() if stat[1] in members} - members:
+            members |= children
+        return members
+
+    def _is_marked(self, pid: int) -> bool:
+        try:
+            return f"{RUN_VARIABLE}={self.run_id}\0".encode() in Path(f"/proc/{pid}/environ").read_bytes()
+        except OSError:
+            return False
+
+    async def exit_code(self) -> int | None:
+        return self.child.poll() if self.child else None
+
+    async def clear(self) -> None:
+        await super().clear()
+        await self.exit_code()  # reaps it
+        self._record.unlink(missing_ok=True)
+
+
+class ProcessRuntime:
+    name = "process"
+    outlives_agent = False
+
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+
+    def _record(self, name: str) -> Path:
+        return Path(self._paths.run, "runs", f"{name}.process")
+
+    async def find(self, name: str) -> Instance | None:
+        try:
+            boot, run_id, leader, start_ticks = json.loads(self._record(name).read_text())
+        except (OSError, ValueError):
+            return None
+        if boot != boot_id():
+            return None
+        return ProcessGroup(self._record(name), run_id, leader, start_ticks, LogFile(self._paths, name))
+
+    async def fetch(self, file: WorkerFile, on_percent: Progress) -> None:
+        return None
+
+    async def launch(self, file: WorkerFile, run_id: str, image_id: str | None) -> Instance:
+        inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        command = host_command(file, run_id, inherited, os.getcwd())
+        other = command.account if command.account and command.account.pw_uid != os.geteuid() else None
+        if other and os.geteuid() != 0:
+            raise CannotLaunch(f"only root can run it as {other.pw_name}", "Remove `user` from its file.")
+        log = LogFile(self._paths, file.name)
+        try:
+            log.create()
+            with log.path.open("ab") as output:
+                child = subprocess.Popen(
+                    command.argv,
+                    env=command.environment,
+                    cwd=command.workdir,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                    user=other.pw_uid if other else None,
+                    group=other.pw_gid if other else None,
+                    extra_groups=os.getgrouplist(other.pw_name, other.pw_gid) if other else None,
+                )
+        except OSError as error:
+            summary = f"{error.filename or command.argv[0]}: {error.strerror}"
+            raise CannotLaunch(summary, "Check that the command runs by hand.", restart_helps=True) from None
+        start_ticks = stat[3] if (stat := _stat(child.pid)) else 0
+        with contextlib.suppress(OSError):  # a full disk costs only the chance of adoption
+            Path(f"/proc/{child.pid}/oom_score_adj").write_text(str(WORKER_OOM_SCORE))
+            record = json.dumps([boot_id(), run_id, child.pid, start_ticks])
+            replace_file(str(self._record(file.name)), record.encode())
+        group = ProcessGroup(self._record(file.name), run_id, child.pid, start_ticks, log)
+        group.child = child
+        return group

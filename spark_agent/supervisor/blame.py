@@ -1,0 +1,60 @@
+"""Why a run ended: the guard, a shutdown, or something that its monitor must work out."""
+
+from dataclasses import replace
+
+import structlog
+
+from spark_agent.host import systemd
+from spark_agent.model.causes import Cause, Diagnosis
+from spark_agent.model.events import End
+from spark_agent.model.guard_report import GuardEvent
+from spark_agent.model.text import size_text
+from spark_agent.supervisor.health import Monitor
+from spark_agent.supervisor.run import Run, redactor_for
+from spark_agent.supervisor.services import Services
+
+log = structlog.get_logger()
+
+
+async def blame(
+    services: Services, run: Run, monitor: Monitor, end: End, alive_at_s: float
+) -> tuple[Diagnosis | None, int | None]:
+    """The diagnosis, if it was a failure, and the exit code."""
+    kill = services.guard.kill_of(run.record.run_id)
+    if not kill and not end.died:
+        return None, None
+    # Asked before Docker is: a request to its socket would start a stopped daemon again.
+    if not kill and (await systemd.machine_is_stopping() or await run.instance.was_shut_down(alive_at_s)):
+        log.info(
+            f"{run.name} went down with Docker or the machine; no failure", worker=run.name, kind="shutdown"
+        )
+        return None, None
+    exit_code = await run.instance.exit_code()
+    if kill:
+        run.budget.distrust_this_run()
+        return _guard_kill(services, run, kill), exit_code
+    return without_secrets(await monitor.post_mortem(exit_code, end.failure), run), exit_code
+
+
+def without_secrets(diagnosis: Diagnosis, run: Run) -> Diagnosis:
+    """Replies and stack dumps reach a diagnosis without passing through the log."""
+    redact = redactor_for(run.file).redact
+    evidence = tuple(map(redact, diagnosis.evidence))
+    return replace(
+        diagnosis, summary=redact(diagnosis.summary), evidence=evidence, remedy=redact(diagnosis.remedy)
+    )
+
+
+def _guard_kill(services: Services, run: Run, kill: GuardEvent) -> Diagnosis:
+    limit_mib = run.file.worker.memory.limit_mib
+    if kill.rule == "limit" and limit_mib:
+        remedy = f"Raise memory.limit (now {size_text(limit_mib)}), or lower its context or batch size."
+    else:
+        neighbours = [(c.usage_mib, other.name) for other in services.runs.values() if (c := other.consumer)]
+        largest = max((n for n in neighbours if n[1] != run.name), default=None)
+        stop = f", or stop {largest[1]} ({size_text(largest[0])})" if largest else ""
+        remedy = f"Lower its memory fraction, context or batch size{stop}."
+    proven = run.budget.envelope is not None or run.record.ready_monotonic_s is not None
+    # Another try would take the box to the same brink.
+    why_held = "" if proven else "This configuration has never been ready. "
+    return Diagnosis(Cause.GUARD_KILL, kill.message, (), why_held + remedy, restart_helps=proven)

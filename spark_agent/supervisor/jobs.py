@@ -1,0 +1,87 @@
+"""The agent's own commands that need memory, such as the self-test inside an image."""
+
+import asyncio
+import contextlib
+import math
+
+from spark_agent.config.load import WorkerFile
+from spark_agent.config.worker import Worker
+from spark_agent.model.text import duration_text
+from spark_agent.runtimes.base import CannotLaunch, Unavailable
+from spark_agent.supervisor.budget import Budget
+from spark_agent.supervisor.duty import JobResult
+from spark_agent.supervisor.output import KEPT_LINES, Output
+from spark_agent.supervisor.run import Run, launch
+from spark_agent.supervisor.run_record import RunRecord
+from spark_agent.supervisor.services import Services
+from spark_agent.supervisor.turns import Claim
+
+# A worker may be waiting for the job, and might fit where the job does not.
+_MEMORY_PATIENCE_S = 60
+
+
+class Jobs:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self.running: str | None = None
+
+    async def run(self, name: str, job: Worker, timeout_s: float) -> JobResult:
+        file = WorkerFile(name, job)
+        try:
+            if shortfall := await self._take_turn(file):
+                return JobResult(None, (), f"it gave up waiting for {shortfall}")
+            return await self._run(file, timeout_s)
+        except Unavailable as error:
+            return JobResult(None, (), f"it needs {error}")
+        except CannotLaunch as error:
+            return JobResult(None, (), error.diagnosis.summary)
+        finally:
+            if self.running == name:
+                self.running = None
+            self._services.changed()
+
+    async def _take_turn(self, file: WorkerFile) -> str | None:
+        budget, short_for_s = Budget(self._services, file, None), 0
+        admitted = asyncio.Event()
+
+        def admit() -> None:
+            self.running = file.name
+            admitted.set()
+
+        claim = Claim(file.name, math.inf, lambda: None, budget.shortfall, admit)
+        self._services.turns.enter(claim)
+        self._services.changed()
+        try:
+            while not admitted.is_set():
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(admitted.wait(), 1)
+                short_for_s = short_for_s + 1 if claim.reason.startswith("memory") else 0
+                if short_for_s > _MEMORY_PATIENCE_S and not admitted.is_set():
+                    return claim.reason
+        finally:
+            self._services.turns.leave(claim)
+        return None
+
+    async def _run(self, file: WorkerFile, timeout_s: float) -> JobResult:
+        services, output = self._services, Output()
+        if stale := await services.runtimes.of(file.worker).find(file.name):
+            await stale.kill()
+            await stale.clear()
+        record = RunRecord(name=file.name, in_container=bool(file.worker.image), has_file=False)
+        instance = await launch(services, file, record)
+        run = Run(services, file, record, instance, output.add, expendable=True)
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(instance.exited(), timeout_s)
+            late = instance.alive
+        finally:
+            await run.end(0)
+            exit_code = await instance.exit_code()
+            await run.clear()
+        await run.await_memory()
+        lines = tuple(output.last(KEPT_LINES))
+        if kill := services.guard.kill_of(record.run_id):
+            return JobResult(None, lines, kill.message)
+        if late:
+            return JobResult(None, lines, f"it was not done after {duration_text(timeout_s)}")
+        return JobResult(exit_code, lines)

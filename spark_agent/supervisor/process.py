@@ -1,0 +1,107 @@
+"""The supervisor as a process: its lock, its signals, and systemd's watchdog."""
+
+import asyncio
+import contextlib
+import fcntl
+import functools
+import os
+import signal
+from collections.abc import Callable
+
+import sdnotify
+import structlog
+
+from spark_agent import __version__
+from spark_agent.config.load import WorkerFile
+from spark_agent.host.paths import Paths
+from spark_agent.model.errors import AgentError
+from spark_agent.store.state import Store, Topic
+from spark_agent.supervisor import compaction, run_record, verbs
+from spark_agent.supervisor.agent import Supervisor
+from spark_agent.supervisor.api import Api
+from spark_agent.supervisor.tasks import spawn
+
+log = structlog.get_logger()
+_TICK_S = 1.0
+_TICK_WHILE_GUARD_STARTS_S = 0.1
+
+
+def claim(paths: Paths) -> None:
+    """Make the folders, and take the lock that keeps a second agent out for as long as this one lives."""
+    try:
+        for folder in paths.state, paths.run, *[paths.workers] * paths.confined:
+            os.makedirs(folder, 0o755, exist_ok=True)
+        run_record.folder(paths).mkdir(0o700, exist_ok=True)
+        lock = os.open(run_record.folder(paths) / "lock", os.O_CREAT | os.O_RDWR, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise AgentError(f"An agent is running already, at {paths.socket}. See: spark-agent status") from None
+    except OSError as error:
+        raise AgentError(
+            f"{error.filename}: {error.strerror}. Set SPARK_AGENT_HOME to a folder of yours."
+        ) from None
+
+
+async def serve(
+    paths: Paths, only: WorkerFile | None, *, as_service: bool, on_ready: Callable[[], None]
+) -> None:
+    loop, systemd = asyncio.get_running_loop(), sdnotify.SystemdNotifier()
+    agent = Supervisor(paths, only)
+    leaving, impatient = asyncio.Event(), asyncio.Event()
+    for number in signal.SIGINT, signal.SIGTERM:
+        loop.add_signal_handler(number, lambda: (impatient if leaving.is_set() else leaving).set())
+    loop.add_signal_handler(signal.SIGHUP, lambda: spawn(agent.reload(), "reloading"))
+    _announce(agent)
+    agent.services.guard.refresh()
+    if not as_service and (paths.confined or not agent.services.guard.status):
+        spawn(agent.services.guard.keep_child(), "running the guard")
+    await agent.begin()
+    server = await Api(functools.partial(verbs.answer, agent)).listen(paths.socket)
+    spawn(_keep_time(agent, systemd), "keeping time")
+    systemd.notify("READY=1")
+    on_ready()
+    await leaving.wait()
+    systemd.notify("STOPPING=1")
+    await agent.end(impatient)
+    left = ", ".join(agent.services.runs)
+    log.info(f"spark-agent has stopped{f'; still running: {left}' if left else ''}", kind="agent-stop")
+    server.close()
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(paths.socket)
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.wait(others, timeout=10)
+    await agent.services.runtimes.docker.api.close()
+
+
+def _announce(agent: Supervisor) -> None:
+    paths = agent.paths
+    log.info(
+        f"spark-agent {__version__} is starting; worker files are in {paths.workers}", kind="agent-start"
+    )
+    if paths.confined:
+        log.info(
+            "not installed as a service: it guards its own workers only, and leaves sysctls and caches alone",
+            kind="agent-start",
+        )
+    if not agent.services.runtimes.on_host.outlives_agent:
+        log.info("workers on the host are plain process groups, and stop with the agent", kind="agent-start")
+
+
+async def _keep_time(agent: Supervisor, systemd: sdnotify.SystemdNotifier) -> None:
+    while True:
+        await asyncio.sleep(_TICK_WHILE_GUARD_STARTS_S if agent.services.guard.is_awaited() else _TICK_S)
+        try:
+            agent.tick()
+        except Exception:  # if it keeps failing, the watchdog goes hungry and systemd restarts us
+            log.exception("internal error in the supervisor's loop; please report it", kind="bug")
+        else:
+            systemd.notify("WATCHDOG=1")
+
+
+async def restore_host(paths: Paths) -> int | None:
+    store = Store(paths.state)
+    value = compaction.restore(Topic(store, compaction.TOPIC))
+    await store.flush()
+    return value

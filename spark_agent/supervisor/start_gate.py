@@ -1,0 +1,85 @@
+"""Everything between a worker's wish to start and its launch."""
+
+import asyncio
+from collections.abc import Callable
+
+from spark_agent.config.load import WorkerFile
+from spark_agent.host import boot
+from spark_agent.model.events import Event, Happened, HostFault, Refused
+from spark_agent.runtimes.base import CannotLaunch, Unavailable
+from spark_agent.supervisor.budget import Budget
+from spark_agent.supervisor.duty import Objection
+from spark_agent.supervisor.services import Services
+from spark_agent.supervisor.turns import Claim, Obstacle
+
+RETRY_S = 2.0
+
+
+def objection_to(services: Services, file: WorkerFile) -> Objection | None:
+    return next(filter(None, (duty.objection(file.worker) for duty in services.duties)), None)
+
+
+class StartGate:
+    def __init__(
+        self, services: Services, file: WorkerFile, report: Callable[[Event], None], *, skip_admission: bool
+    ) -> None:
+        self._services, self.file, self._report = services, file, report
+        self._skip_admission = skip_admission
+        self._budget: Budget | None = None
+        self.unprepared: Obstacle | None = Obstacle("its runtime", keeps_place=True)
+        self.image_id: str | None = None
+        self.pulling = False
+        self.pull_percent: float | None = None
+        self.claim = Claim(
+            file.name,
+            file.worker.priority,
+            self._obstacle,
+            self._shortfall,
+            lambda: report(Happened.ADMITTED),
+        )
+
+    def wait_for(self, reason: str) -> None:
+        self.unprepared = Obstacle(reason)
+        self._services.changed()
+
+    async def prepare(self) -> None:
+        while True:
+            try:
+                self.image_id = await self._services.runtimes.of(self.file.worker).fetch(
+                    self.file, self._on_pull
+                )
+                break
+            except Unavailable as error:
+                self.wait_for(str(error))
+            except CannotLaunch as error:
+                self._report(Refused(error.diagnosis))
+                return
+            finally:
+                pulled, self.pulling = self.pulling, False
+            await asyncio.sleep(RETRY_S * (10 if pulled else 1))
+        self._budget = Budget(self._services, self.file, self.image_id)
+        self.unprepared = None
+        self._services.changed()
+
+    def _on_pull(self, percent: float | None) -> None:
+        self.pulling, self.pull_percent = True, percent
+        self.unprepared = Obstacle(f"its image, {self.file.worker.image}")
+
+    def _obstacle(self) -> Obstacle | None:
+        if self.unprepared:
+            return self.unprepared
+        if self._services.guard.is_awaited():
+            return Obstacle("the guard", keeps_place=True)
+        if self.file.worker.engine != "generic" and not self._services.paths.confined:
+            if boot.gpu_is_late():
+                return Obstacle("the GPU: its driver is not loaded; try nvidia-smi")
+            if boot.network_is_late():
+                return Obstacle("the network", keeps_place=True)
+        if objection := objection_to(self._services, self.file):
+            if objection.diagnosis:
+                self._report(HostFault(objection.diagnosis))
+            return Obstacle(objection.reason, keeps_place=not objection.diagnosis)
+        return None
+
+    def _shortfall(self) -> str | None:
+        return self._budget.shortfall() if self._budget and not self._skip_admission else None

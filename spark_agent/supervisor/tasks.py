@@ -1,0 +1,54 @@
+"""Small asyncio helpers."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import structlog
+
+log = structlog.get_logger()
+# The loop holds tasks weakly.
+_running: set[asyncio.Task[Any]] = set()
+
+
+def spawn(work: Coroutine[Any, Any, object], what: str) -> asyncio.Task[Any]:
+    """A background task. If it breaks, that is logged and the rest goes on."""
+
+    def done(task: asyncio.Task[Any]) -> None:
+        _running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error(f"internal error in {what}; please report it", kind="bug", exc_info=error)
+
+    task = asyncio.create_task(work, name=what)
+    _running.add(task)
+    task.add_done_callback(done)
+    return task
+
+
+async def poll(condition: Callable[[], object], deadline_s: float, longest_pause_s: float = 0.25) -> bool:
+    """Whether the condition came true in time. The first looks are quick, the later ones cheap."""
+    loop = asyncio.get_running_loop()
+    end_s, pause_s = loop.time() + deadline_s, 0.01
+    while not condition():
+        if loop.time() >= end_s:
+            return False
+        await asyncio.sleep(min(pause_s, end_s - loop.time()))
+        pause_s = min(pause_s * 1.5, longest_pause_s)
+    return True
+
+
+class Bell:
+    """Wakes everyone who waits for a change."""
+
+    def __init__(self) -> None:
+        self._rung = asyncio.Event()
+
+    def ring(self) -> None:
+        self._rung.set()
+        self._rung = asyncio.Event()
+
+    async def wait(self, at_most_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(at_most_s):
+                await self._rung.wait()

@@ -1,0 +1,62 @@
+"""After a power cut or a freeze, files an incident with the last minutes of the flight record."""
+
+import asyncio
+import time
+from typing import Any
+
+from spark_agent.host import flight_record
+from spark_agent.host.boot import boot_id
+from spark_agent.host.flight_record import FlightSample
+from spark_agent.model.causes import Cause, Diagnosis
+from spark_agent.model.text import size_text
+from spark_agent.supervisor import incident_book
+from spark_agent.supervisor.services import Services
+
+# Hosts have frozen with up to 9 GiB of 120 left.
+_TIGHT = 0.075
+
+
+async def look_back(services: Services) -> None:
+    last = services.store.get("agent", "boot")
+    if last and last["id"] != boot_id() and not last["clean"] and not services.paths.confined:
+        samples = await asyncio.to_thread(flight_record.last_minutes, services.paths, last["id"])
+        incident_book.record(
+            services.store,
+            None,
+            _diagnose(samples),
+            memory=[_plain(sample) for sample in samples],
+            at_unix_s=samples[-1].at_unix_s if samples else None,
+        )
+    mark(services, clean=False)
+
+
+def mark(services: Services, *, clean: bool) -> None:
+    services.store.put("agent", "boot", {"id": boot_id(), "clean": clean})
+
+
+def _plain(sample: FlightSample) -> dict[str, Any]:
+    largest = [{"name": c.name, "usage_mib": c.usage_mib} for c in sample.consumers[:3]]
+    fields = sample._asdict() | {"consumers": largest}
+    return {key: value for key, value in fields.items() if key not in ("workers", "at_monotonic_s")}
+
+
+def _diagnose(samples: list[FlightSample]) -> Diagnosis:
+    what = "the machine went down without a shutdown"
+    kernel_log = "Read that boot's kernel log: journalctl -k -b -1"
+    if not samples:
+        return Diagnosis(Cause.HOST_FAULT, f"{what}, and left no flight record", (), kernel_log)
+    last = samples[-1]
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(last.at_unix_s))
+    summary = f"{what} at about {when}, with {size_text(last.available_mib)} available"
+    if last.consumers:
+        summary += (
+            f"; the largest user was {last.consumers[0].name} ({size_text(last.consumers[0].usage_mib)})"
+        )
+    if hottest := max(last.gpu_celsius or 0, last.board_celsius or 0):
+        summary += f"; the hottest sensor read {hottest:.0f} °C"
+    if last.available_mib < last.total_mib * _TIGHT:
+        remedy = f"It may have frozen for want of memory: leave more headroom. {kernel_log}"
+        return Diagnosis(Cause.OUT_OF_MEMORY, summary, (), remedy)
+    return Diagnosis(
+        Cause.HOST_FAULT, summary, (), f"Memory was not short: suspect power or heat. {kernel_log}"
+    )

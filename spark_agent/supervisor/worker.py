@@ -1,0 +1,244 @@
+"""One worker: feeds events to the lifecycle policy and carries out its actions. It decides nothing."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from dataclasses import replace
+from enum import Enum, auto
+from typing import Any
+
+import structlog
+
+from spark_agent.config.load import WorkerFile
+from spark_agent.config.worker import Worker
+from spark_agent.model.events import Action, Adopted, Do, End, Ended, Event, Happened, Order, Record
+from spark_agent.model.health import Failed, Suspect
+from spark_agent.model.states import AT_REST, State
+from spark_agent.policy.lifecycle import Life, Rules, step
+from spark_agent.runtimes.base import CannotLaunch, Unavailable
+from spark_agent.store.incidents import Incident
+from spark_agent.supervisor import adoption, incident_book, last_good, narration
+from spark_agent.supervisor.output import Output
+from spark_agent.supervisor.services import Services
+from spark_agent.supervisor.start_gate import RETRY_S, StartGate, objection_to
+from spark_agent.supervisor.tasks import spawn
+from spark_agent.supervisor.watched_run import WatchedRun, start_run
+
+log = structlog.get_logger()
+
+
+class Origin(Enum):
+    FILE = auto()
+    COMMAND_LINE = auto()  # leaves incidents, but no state
+    DRILL = auto()  # leaves nothing, and neither waits for others nor holds them up
+
+
+class Supervised:
+    def __init__(self, services: Services, file: WorkerFile, origin: Origin = Origin.FILE) -> None:
+        self._services, self.file, self.origin, self.name = services, file, origin, file.name
+        self._notes = services.worker_notes(file.name)
+        self._persists = origin is Origin.FILE
+        saved = (self._notes.get("life") if self._persists else None) or {}
+        goal = State(saved.get("goal", State.READY))
+        self.life = Life(
+            state=goal if goal in AT_REST else State.WAITING,
+            goal=goal,
+            since_s=time.monotonic(),
+            **{key: saved[key] for key in ("failures", "restarts", "failed_last") if key in saved},
+        )
+        self.last_incident: Incident | None = saved.get("last_incident")
+        self.output = Output(self._notes.get("log_tail") or () if self._persists else ())
+        self.gate: StartGate | None = None
+        self.watched: WatchedRun | None = None
+        self.cannot_start: str | None = None
+        self.suspicion = ""
+        self.skip_admission = False
+        self.looked = False  # for a run to adopt
+        self.closing = False
+        self._task: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def running_spec(self) -> Worker:
+        """The configuration that runs, which an edit may have left behind."""
+        return self.watched.run.file.worker if self.watched else self.file.worker
+
+    def begin(self) -> None:
+        if self.life.state is State.WAITING:
+            self._perform(Do.QUEUE)
+        else:
+            self._next(self._adopt())
+
+    def dispatch(self, event: Event) -> None:
+        before, worker = self.life, self.file.worker
+        rules = Rules(**worker.restart.model_dump(), stop_timeout_s=worker.stop_timeout_s)
+        self.life, actions = step(before, event, time.monotonic(), rules)
+        if isinstance(event, Suspect):
+            self.suspicion = event.reason
+        narration.tell(self.name, before, event, self.life)
+        if self.life.deadline_s != before.deadline_s or self.life.state != before.state:
+            self._set_timer()
+        for action in actions:
+            self._perform(action)
+        self._persist()
+        self._services.changed()
+
+    def tick(self) -> None:
+        if self.life.held_for_host:
+            objection = objection_to(self._services, self.file)
+            if not (objection and objection.diagnosis):
+                self.dispatch(Happened.HOST_WELL)
+
+    def update(self, file: WorkerFile) -> None:
+        changed, self.file = file != self.file, file
+        if self.watched:
+            self.watched.follow(file)
+        if changed and self.life.state is State.WAITING:
+            self._perform(Do.QUEUE)
+
+    def close(self) -> None:
+        """The agent is going. What it stops now is not stopped for good."""
+        self._persists, self.closing = False, True
+        self.dispatch(Order.STOP)
+        if self.life.state is State.DRAINING:
+            self._perform(Do.AWAIT_MEMORY)
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self.life.deadline_s is not None:
+            delay_s = self.life.deadline_s - time.monotonic()
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self.dispatch, Happened.DEADLINE)
+
+    def _persist(self) -> None:
+        if self._persists:
+            life = self.life
+            goal = State.READY if life.held_for_host else life.goal  # the host is judged anew
+            counts = {"failures": life.failures, "restarts": life.restarts, "failed_last": life.failed_last}
+            self._notes.put("life", {"goal": goal, **counts, "last_incident": self.last_incident})
+
+    def _perform(self, action: Action) -> None:
+        match action:
+            case Do.QUEUE:
+                self._leave_queue()
+                self.gate = StartGate(
+                    self._services, self.file, self.dispatch, skip_admission=self.skip_admission
+                )
+                if self.origin is not Origin.DRILL:
+                    self._services.turns.enter(self.gate.claim)
+                self._next(self._queue(self.gate))
+            case Do.LEAVE_QUEUE:
+                self._leave_queue()
+                self._next(self._adopt())
+            case Do.LAUNCH:
+                image_id = self.gate.image_id if self.gate else None
+                self.skip_admission = False
+                self._next(self._launch(image_id))
+            case Do.REMEMBER_AS_GOOD if self.watched:
+                self.watched.became_ready()
+                if self._persists:
+                    spawn(
+                        last_good.remember(self._services, self.watched.run), "keeping a good configuration"
+                    )
+            case End():
+                self._task = spawn(self._end(action, self._task), f"stopping {self.name}")
+            case Do.AWAIT_MEMORY:
+                self._next(self._drain())
+            case Record():
+                self._record(action)
+
+    def _next(self, work: Coroutine[Any, Any, object]) -> None:
+        """A worker does one thing at a time."""
+        if self._task and self._task is not asyncio.current_task():
+            self._task.cancel()
+        self._task = spawn(work, f"supervising {self.name}")
+
+    def _leave_queue(self) -> None:
+        if self.gate:
+            self._services.turns.leave(self.gate.claim)
+        self.gate = None
+
+    async def _adopt(self) -> bool:
+        while True:
+            try:
+                found = await adoption.find(self._services, self.file)
+                break
+            except Unavailable as error:
+                self.looked = True
+                if self.gate:
+                    self.gate.wait_for(str(error))
+                elif not adoption.may_be_running(self._services, self.name):
+                    return False
+                await asyncio.sleep(RETRY_S)
+        self.looked = True
+        if found:
+            self._leave_queue()
+            self._task = None
+            self.watched = WatchedRun(
+                self._services, found.file, found.record, found.instance, self.output, self.dispatch
+            )
+            self.watched.follow(self.file)
+            self.dispatch(Adopted(found.record.ready_monotonic_s))
+            if found.record.asked_to_end and self.life.goal is State.READY:
+                self.dispatch(Order.RESTART)
+        return bool(found)
+
+    async def _queue(self, gate: StartGate) -> None:
+        if await self._adopt():
+            return
+        while self.cannot_start:
+            gate.wait_for(self.cannot_start)
+            await asyncio.sleep(RETRY_S)
+        await gate.prepare()
+        if self.origin is Origin.DRILL:
+            self.dispatch(Happened.ADMITTED)
+
+    async def _launch(self, image_id: str | None) -> None:
+        self._leave_queue()
+        try:
+            has_file = self.origin is Origin.FILE
+            self.watched = await start_run(
+                self._services, self.file, image_id, has_file, self.output, self.dispatch
+            )
+        except CannotLaunch as error:
+            self.dispatch(Failed(error.diagnosis))
+        except Unavailable as error:
+            log.warning(f"{self.name} was not started; waiting for {error}", worker=self.name, kind="waiting")
+            await asyncio.sleep(RETRY_S)
+            self.dispatch(Happened.EXITED)
+
+    async def _end(self, end: End, launching: asyncio.Task[None] | None) -> None:
+        if launching and not launching.done():  # half a launch cannot be stopped
+            await asyncio.wait([launching])
+        diagnosis = await self.watched.end(end) if self.watched else end.failure
+        if self._persists:
+            self._notes.put("log_tail", self.output.last(incident_book.TAIL_LINES))
+        self.dispatch(Ended(diagnosis))
+
+    async def _drain(self) -> None:
+        if self.watched:
+            await self.watched.drain(await_memory=not self.closing)
+        self.watched = None
+        self.dispatch(Happened.DRAINED)
+
+    def _record(self, record: Record) -> None:
+        diagnosis, watched = record.diagnosis, self.watched
+        if self.life.goal is State.HELD and not self.life.held_for_host:
+            diagnosis = replace(
+                diagnosis, remedy=f"{diagnosis.remedy} Then: spark-agent start {self.name}".strip()
+            )
+        if self.origin is Origin.DRILL:
+            self.last_incident = {
+                "cause": diagnosis.cause,
+                "summary": diagnosis.summary,
+                "outcome": record.outcome,
+            }
+            return
+        self.last_incident = incident_book.record(
+            self._services.store,
+            self.name,
+            diagnosis,
+            record.outcome,
+            exit_code=watched.exit_code if watched else None,
+            log_tail=watched.log_tail() if watched else (),
+        )

@@ -1,0 +1,79 @@
+import pytest
+
+from spark_agent.policy.admission import missing_mib, need_mib, shortfall
+from spark_agent.policy.envelope import memory_key
+from spark_agent.supervisor.turns import Claim, Obstacle, Turns
+
+GIB = 1024
+TOTAL = 120 * GIB
+SERVE = ["vllm", "serve", "qwen", "--gpu-memory-utilization", "0.4", "--max-model-len", "8192"]
+
+
+def test_need_comes_from_its_past_then_its_plan_then_its_limit():
+    assert need_mib(48 * GIB, 56 * GIB, None, TOTAL, GIB) == 49 * GIB
+    assert need_mib(None, 56 * GIB, None, TOTAL, GIB) == 57 * GIB
+    assert need_mib(None, 500 * GIB, None, TOTAL, GIB) is None
+    assert need_mib(None, None, None, TOTAL, GIB) is None
+    assert 57 * GIB < need_mib(48 * GIB, None, 60 * GIB, TOTAL, GIB) < 60 * GIB
+
+
+def test_proven_tight_worker_is_admitted_on_a_boot_with_a_little_less_available():
+    assert shortfall(need_mib(113 * GIB, None, 114 * GIB, TOTAL, GIB), 113 * GIB, TOTAL, {}) is None
+
+
+def test_shortfall_gives_the_arithmetic():
+    assert shortfall(49 * GIB, 40 * GIB, TOTAL, {"nemotron": 76 * GIB, "sshd": 5}) == (
+        "memory: it needs 49.0 GiB, 40.0 GiB is available (beside nemotron 76.0 GiB), 9.0 GiB short"
+    )
+    assert shortfall(49 * GIB, 100 * GIB, TOTAL, {"nemotron": 76 * GIB}) == (
+        "memory: it needs 49.0 GiB, and other plans (nemotron 76.0 GiB) leave 44.0 GiB of 120.0 GiB"
+    )
+    assert shortfall(49 * GIB, 60 * GIB, TOTAL, {"nemotron": 56 * GIB}) is None
+
+
+@pytest.mark.parametrize(
+    ("usage", "before", "at_launch", "now", "missing"),
+    [
+        (80, 36, 116, 36, 80),
+        (80, 36, 116, 86, 30),
+        (80, 36, 116, 112, 0),
+        (90, 36, 116, 116, 0),  # 10 GiB of its usage was swap
+        (80, 116, 116, 116, 0),  # the last sample was taken after its death
+        (0, 36, 116, 5, 0),  # somebody else's fall
+    ],
+)
+def test_memory_is_awaited_by_the_figure(usage, before, at_launch, now, missing):
+    assert missing_mib(usage * GIB, before * GIB, at_launch * GIB, now * GIB, TOTAL) == missing * GIB
+
+
+@pytest.mark.parametrize(
+    ("argv", "environment", "same"),
+    [
+        ([*SERVE, "--port", "9000", "--served-model-name", "a", "b", "--disable-log-stats"], {}, True),
+        ([*SERVE[:3], "--max_model_len=8192", *SERVE[3:5]], {"VLLM_LOGGING_LEVEL": "DEBUG"}, True),
+        (["bash", "-c", " ".join(SERVE) + " --port 1"], {"HF_TOKEN": "x"}, True),
+        ([*SERVE[:-1], "131072"], {}, False),
+        ([*SERVE, "--port", "9000", "-tp", "2"], {}, False),
+        ([*SERVE, "--some-new-flag"], {}, False),
+        (SERVE, {"MAX_JOBS": "20"}, False),
+    ],
+)
+def test_only_edits_that_may_bear_on_memory_void_what_was_learned(argv, environment, same):
+    assert (memory_key("image", argv, environment) == memory_key("image", SERVE, {})) is same
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "short", "admitted"),
+    [
+        (None, None, ["high"]),
+        (Obstacle("the self-test", keeps_place=True), None, []),
+        (Obstacle("its image"), None, ["low"]),
+        (None, "memory", ["low"]),
+    ],
+)
+def test_lower_priority_goes_ahead_only_of_a_worker_that_may_wait_for_long(obstacle, short, admitted):
+    started, turns = [], Turns(lambda: None)
+    turns.enter(Claim("low", 0, lambda: None, lambda: None, lambda: started.append("low")))
+    turns.enter(Claim("high", 1, lambda: obstacle, lambda: short, lambda: started.append("high")))
+    turns.review()
+    assert started == admitted
