@@ -18,6 +18,15 @@ _PRIORITIES = {"critical": 2, "error": 3, "exception": 3, "warning": 4, "info": 
 _LONGEST_VALUE = 16384  # an entry must fit in one datagram
 
 
+Listener = Callable[[str, EventDict], None]
+_listeners: list[Listener] = []
+
+
+def listen(listener: Listener) -> None:
+    """Hear every event, with its level. The listener must neither block nor raise."""
+    _listeners.append(listener)
+
+
 def journal_entry(level: str, event: EventDict) -> bytes:
     """One entry in the journal's native protocol. A value is sent by length, so it cannot forge a field."""
     fields = {"MESSAGE": _message(event), "PRIORITY": _PRIORITIES[level], "SYSLOG_IDENTIFIER": "spark-agent"}
@@ -41,7 +50,7 @@ def _to_stderr(level: str, event: EventDict) -> None:
         print(f"{time.strftime('%H:%M:%S')} {label}{printable(_message(event))}", file=sys.stderr, flush=True)
 
 
-def _journal_writer() -> Callable[[str, EventDict], None]:
+def _journal_writer() -> Listener:
     # Unconnected and non-blocking: journald may restart or stall, and the agent goes on.
     journal = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
 
@@ -56,7 +65,8 @@ def configure(*, to_journal: bool) -> None:
     write = _journal_writer() if to_journal else _to_stderr
 
     def emit(_logger: object, level: str, event: EventDict) -> NoReturn:
-        write(level, event)
+        for hear in write, *_listeners:
+            hear(level, event)
         raise structlog.DropEvent
 
     structlog.configure(

@@ -44,6 +44,9 @@ class Agent(Protocol):
 
     def notes(self, topic: str) -> Notes: ...
 
+    def status(self) -> dict[str, Any]:
+        """As in `status --json`. It asks every duty for its view."""
+
     def statuses(self) -> list[dict[str, Any]]:
         """Each worker, as in `status --json`."""
 
