@@ -38,6 +38,8 @@ class Engine(Protocol):
     probe_path: str | None = None
     # Its counters may stand still for a whole prefill.
     silent_prefill: bool = False
+    # Its token counters move only when a request ends.
+    counts_late: bool = False
     # Sent with each of our generations.
     request_options: Mapping[str, object] = {}
 

@@ -19,6 +19,7 @@ class LlamaCpp(Engine):
     default_port = 8080
     key_variable = "LLAMA_API_KEY"
     counter_paths = ("/metrics", "/slots")
+    counts_late = True
     marks = Marks(
         phases=(
             ("common_download", Phase.DOWNLOAD),
@@ -71,7 +72,7 @@ class LlamaCpp(Engine):
         return Counters(
             running=running,
             waiting=page.total("requests_deferred"),
-            decoded_tokens=decoded,  # moves only when a request ends
+            decoded_tokens=decoded,
             prefilled_tokens=page.total("prompt_tokens_total"),
             prompt_tokens=page.total("prompt_tokens_total"),
             decode_s=page.total("tokens_predicted_seconds_total"),

@@ -1,0 +1,163 @@
+"""From a log to its root cause: the first specific error of the last failure, not its last traceback."""
+
+import bisect
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from spark_agent.engines import ENGINES
+from spark_agent.engines.phrases import Phrases
+from spark_agent.engines.signatures.schema import Effect, Signature, filled
+from spark_agent.engines.voice import Voice, voice_of
+from spark_agent.model.causes import Cause, Diagnosis
+
+LONGEST_LINE = 2000  # errors begin early in a line; what is longer is a configuration dump or a prompt
+_LONGEST_EVIDENCE = 500
+_EXCEPTION = re.compile(
+    r"(?:^|(?<=[\])|:Z] )|(?<=\]))(?:\w+\.){0,8}(\w{0,60}(?:Error|Exception))(?:: (.*)|\s*$)"
+)
+_FRAME = re.compile(r'File "[^"]+", line \d+')
+_STARTED = Phrases((text, None) for engine in ENGINES.values() for text in engine.marks.serving)
+_SERVED = Phrases(
+    (text, None)
+    for engine in ENGINES.values()
+    for text in (*engine.marks.completed, '"POST ... HTTP/1.1" 200', "done request: POST ... 200")
+)
+# Answers that were on their way can still be logged after a death.
+_ANSWERS_OF_A_SURVIVOR = 3
+_UNKNOWN_REMEDY = (
+    "No signature knows this error: read the log above it. If it returns, you can give it a signature "
+    "of your own."
+)
+
+
+@dataclass(frozen=True)
+class Hit:
+    row: int
+    line: str
+    signature: Signature
+    values: dict[str, str]
+    sure: bool  # in the engine's own voice
+
+    @property
+    def summary(self) -> str:
+        return filled(self.signature.summary, self.values)
+
+    @property
+    def remedy(self) -> str:
+        return filled(self.signature.remedy, self.values)
+
+    @property
+    def proves_death(self) -> bool:
+        return self.sure and self.signature.effect is Effect.FATAL
+
+
+@dataclass(frozen=True)
+class Finding:
+    diagnosis: Diagnosis
+    signature: Signature | None  # None for an error that none knows
+    specific: bool  # more than "it died"
+
+
+class Matcher:
+    def __init__(self, signatures: Iterable[Signature]) -> None:
+        self._phrases = Phrases((text, s) for s in signatures for text in s.phrases)
+
+    def hits(self, lines: Sequence[str], before: Sequence[str] = ()) -> Iterator[Hit]:
+        """At most one a line. `before` are the lines above these, in which a prompt may have begun."""
+        whole = [*before, *lines] if before else lines
+        last_row = -1
+        for row, column, signature, values in self._phrases.find(lines):
+            if row == last_row:
+                continue
+            voice = voice_of(whole, len(before) + row, column)
+            any_level = signature.any_level or signature.effect in (Effect.STOP, Effect.WARN, Effect.REFUSAL)
+            if voice is not Voice.ECHO and (voice is not Voice.CHATTER or any_level):
+                last_row = row
+                yield Hit(row, lines[row], signature, values, sure=voice is not Voice.QUOTED)
+
+
+def diagnose(lines: Sequence[str], matcher: Matcher, *, was_ready: bool = False) -> Finding | None:
+    """None if the log shows no failure. `was_ready` rules out what can only go wrong in a start."""
+    hits = [hit for hit in matcher.hits(lines) if not (was_ready and hit.signature.start_only)]
+    exceptions = _exceptions(lines, {hit.row for hit in hits})
+    starts = _rows_of(_STARTED, lines)
+    answers = _rows_of(_SERVED, lines)
+    # A log can hold several runs. What a run logged before it served did not kill it, unless it is fatal.
+    bounds = [0, *starts, len(lines)]
+    for first, end in reversed(list(zip(bounds, bounds[1:], strict=False))):
+        own = hits[bisect.bisect_left(hits, first, key=_row) : bisect.bisect_left(hits, end, key=_row)]
+        stop = next((hit.row for hit in own if hit.signature.effect is Effect.STOP), end)
+        errors = [
+            hit
+            for hit in own
+            if hit.signature.effect in (Effect.EXPLAIN, Effect.FATAL, Effect.PROBE)
+            and (hit.row < stop or hit.signature.start_only)
+        ]
+        death = next((hit for hit in errors if hit.proves_death), None)
+        if death is None and end < len(lines):
+            continue
+        survived = answers[: bisect.bisect_left(answers, death.row if death else end)]
+        enough = _ANSWERS_OF_A_SURVIVOR if death else 1
+        since = max(first, survived[-enough]) if len(survived) >= enough else first
+        unknown = [row for row in exceptions if since <= row < (min(death.row, stop) if death else stop)]
+        if finding := _root_cause(lines, [hit for hit in errors if hit.row >= since], unknown):
+            return finding
+    return None
+
+
+def _row(hit: Hit) -> int:
+    return hit.row
+
+
+def _rows_of(phrases: Phrases[None], lines: Sequence[str]) -> list[int]:
+    found = phrases.find(lines)
+    return sorted({f.row for f in found if voice_of(lines, f.row, f.column) in (Voice.OWN, Voice.CHATTER)})
+
+
+def _exceptions(lines: Sequence[str], known_rows: set[int]) -> list[int]:
+    return [
+        row
+        for row, line in enumerate(lines)
+        if ("Error" in line or "Exception" in line)
+        and row not in known_rows
+        and (match := _EXCEPTION.search(line))
+        and match[1] not in ("Error", "Exception")[: 1 if match[2] else 2]
+        and voice_of(lines, row, match.start()) is Voice.OWN
+    ]
+
+
+def _root_cause(lines: Sequence[str], errors: list[Hit], unknown_rows: list[int]) -> Finding | None:
+    if root := next((hit for hit in errors if not hit.signature.symptom), None):
+        consequence = [hit.line for hit in errors if hit.signature.symptom and hit.row > root.row][-1:]
+        return Finding(_diagnosis(root, root.summary, [root.line, *consequence]), root.signature, True)
+    symptom = errors[0] if errors else None
+    if not unknown_rows:
+        if symptom is None:
+            return None
+        shown = [symptom.line, errors[-1].line]
+        return Finding(_diagnosis(symptom, symptom.summary, shown), symptom.signature, False)
+    row = unknown_rows[0]
+    match = _EXCEPTION.search(lines[row])
+    assert match
+    error = _shortened(f"{match[1]}: {match[2]}" if match[2] else match[1], 200)
+    frame = [line for line in lines[max(row - 8, 0) : row] if _FRAME.search(line)][-1:]
+    shown = [*frame, lines[row]]
+    if symptom is None:
+        return Finding(
+            Diagnosis(Cause.UNKNOWN, f"it raised {error}", evidence(shown), _UNKNOWN_REMEDY), None, False
+        )
+    shown.insert(0 if symptom.row < row else len(shown), symptom.line)
+    return Finding(_diagnosis(symptom, f"{symptom.summary}, after {error}", shown), symptom.signature, True)
+
+
+def _diagnosis(hit: Hit, summary: str, lines: list[str]) -> Diagnosis:
+    return Diagnosis(hit.signature.cause, summary, evidence(lines), hit.remedy, not hit.signature.hold)
+
+
+def evidence(lines: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_shortened(line.strip(), _LONGEST_EVIDENCE) for line in lines))
+
+
+def _shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 1]}…"

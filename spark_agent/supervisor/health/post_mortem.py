@@ -1,0 +1,90 @@
+"""Why a run ended: its log, its exit status and the kernel's log together."""
+
+import signal
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from spark_agent.engines.diagnosis import Finding, evidence
+from spark_agent.host.kernel_log import KernelEvent
+from spark_agent.model.causes import Cause, Diagnosis
+
+_BOOT_S = 300.0  # the driver can come up this long after us
+_KERNEL_FAULT_XIDS = (13, 31, 43)
+_LOST_GPU_XIDS = (79, 119, 120)
+_MOST_XIDS = 4
+
+
+def from_exit(exit_code: int | None, last_lines: Sequence[str], *, was_ready: bool) -> Diagnosis:
+    """When the log names no cause."""
+    shown = evidence([line for line in last_lines if line.strip()][-3:])
+    cause = Cause.ENGINE_DEATH if was_ready else Cause.UNKNOWN
+    when = "" if was_ready else " before it was ready"
+    if exit_code in (126, 127) and not was_ready:
+        remedy = "Check the program's path and permissions; in a container, it must be in the image."
+        return Diagnosis(Cause.BAD_CONFIG, "its command could not be run", shown, remedy, restart_helps=False)
+    if name := _signal_name(exit_code):
+        remedy = {
+            "SIGKILL": "The agent did not send it. Look for an OOM kill in journalctl -k, or for earlyoom.",
+            "SIGTERM": "The agent did not send it. To stop a worker, use spark-agent stop.",
+        }.get(name, "If it returns, try another version of the engine.")
+        return Diagnosis(Cause.ENGINE_DEATH, f"it was ended by {name}{when}", shown, remedy)
+    if exit_code == 0:
+        remedy = "A worker must stay in the foreground. To stop one, use spark-agent stop."
+        return Diagnosis(Cause.ENGINE_DEATH, f"it exited with code 0{when}, unasked", shown, remedy)
+    how = "ended" if exit_code is None else f"exited with code {exit_code}"
+    return Diagnosis(cause, f"it {how}{when}", shown, "Its log names no known cause: read its last lines.")
+
+
+def _signal_name(exit_code: int | None) -> str | None:
+    """Docker and shells add 128."""
+    if exit_code is None or 0 <= exit_code <= 128:
+        return None
+    try:
+        return signal.Signals(-exit_code if exit_code < 0 else exit_code - 128).name
+    except ValueError:
+        return None
+
+
+def from_log(finding: Finding, uptime_s: float) -> Diagnosis:
+    if finding.signature and finding.signature.retry_at_boot and uptime_s < _BOOT_S:
+        return replace(finding.diagnosis, restart_helps=True)
+    return finding.diagnosis
+
+
+def after_exception(diagnosis: Diagnosis, exit_code: int | None, lines: Sequence[str]) -> Diagnosis:
+    """An unknown exception in a worker that served may have been one request's, if a signal ended it."""
+    if _signal_name(exit_code) in ("SIGKILL", "SIGTERM") or exit_code == 0:
+        return from_exit(exit_code, lines, was_ready=True)
+    return replace(diagnosis, cause=Cause.ENGINE_DEATH)
+
+
+def with_kernel_events(
+    diagnosis: Diagnosis, events: Sequence[KernelEvent], pids: Collection[int], *, specific: bool
+) -> Diagnosis:
+    """Nearby Xids are always shown. They name the cause only if the GPU is lost, or they are its own."""
+    xids = [event for event in events if event.xid is not None]
+    kills = [event for event in events if event.xid is None and event.pid in pids]
+    lost = [e for e in xids if e.xid in _LOST_GPU_XIDS or (e.xid == 154 and "Required" in e.line)]
+    faults = [event for event in xids if event.xid in _KERNEL_FAULT_XIDS and event.pid in pids]
+    shown = evidence(f"kernel: {event.line}" for event in [*kills[:1], *lost[:1], *xids[:_MOST_XIDS]])
+    diagnosis = replace(diagnosis, evidence=(*diagnosis.evidence, *shown))
+    if diagnosis.cause is Cause.GUARD_KILL:
+        return diagnosis
+    if lost:
+        summary = f"the GPU stopped answering (Xid {lost[0].xid})"
+        remedy = "Reboot the machine, then start the worker. No restart will help before that."
+        return Diagnosis(Cause.HOST_FAULT, summary, diagnosis.evidence, remedy, restart_helps=False)
+    if kills:
+        own_limit = "Memory cgroup" in kills[0].line
+        summary = "the kernel killed it " + (
+            "at its cgroup's memory limit" if own_limit else "for lack of memory"
+        )
+        remedy = "Lower its memory fraction, context or batch size" + (
+            "." if own_limit else ", or stop a neighbour."
+        )
+        return Diagnosis(Cause.OUT_OF_MEMORY, summary, diagnosis.evidence, remedy)
+    if faults and not specific:
+        summary = f"a GPU kernel faulted (Xid {faults[0].xid}), and {diagnosis.summary}"
+        remedy = "A restart cures it, with no reboot. If it returns, try a newer image or build."
+        return Diagnosis(Cause.KERNEL_FAULT, summary, diagnosis.evidence, remedy)
+    return diagnosis

@@ -1,0 +1,129 @@
+"""Asking the model itself: one token to prove life, and known answers to prove sense."""
+
+import asyncio
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from spark_agent.model.activity import Kind
+from spark_agent.model.causes import Cause, Diagnosis
+from spark_agent.policy.stall import Probe
+from spark_agent.supervisor.health import prose
+from spark_agent.supervisor.health.endpoint import Endpoint, Reply, context_tokens
+from spark_agent.supervisor.health.questions import GENERATIVE, ROUTES, read_answer, request
+
+_NAN = re.compile(r"(?i)\bnan\b|not JSON compliant")
+_NOT_FOR_THIS_MODEL = (400, 404, 405, 422, 501)
+_BUSY = (429, 503)
+
+
+@dataclass(frozen=True)
+class _Question:
+    text: str
+    expected: str
+    max_tokens: int
+    temperature: float
+
+
+# A failure needs all three. The later ones sample, since a weak model can loop when greedy, and leave room
+# for a model whose first tokens are hidden.
+_QUESTIONS = (
+    _Question("Question: What is the capital of France?\nAnswer:", "paris", 16, 0.0),
+    _Question("Question: Which day comes after Monday?\nAnswer:", "tuesday", 48, 0.7),
+    _Question("Question: What is the opposite of hot?\nAnswer:", "cold", 192, 1.0),
+)
+_WRONG_OUTPUT_REMEDY = (
+    "If a restart does not cure it, this build computes the model wrongly: try another image, quantization "
+    "or attention back end, and run spark-agent selftest."
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    probe: Probe
+    reply: Reply
+    answer: str = ""
+    fault: str | None = None
+
+    def __str__(self) -> str:
+        status = f"HTTP {self.reply.status}" if self.reply.status else "no reply"
+        return f"{status}: {' '.join(self.reply.text.split())[:300]}".removesuffix(": ")
+
+
+class Prober:
+    def __init__(self, endpoint: Endpoint, kinds: Sequence[Kind]) -> None:
+        self._endpoint = endpoint
+        self._kinds = tuple(kinds)
+        self.has_answered = False
+        self._knows_answers = False
+
+    async def probe(self) -> Outcome:
+        """It may wait in the queue for as long as the caller lets it."""
+        if path := self._endpoint.engine.probe_path:
+            reply = await self._endpoint.ask(path)
+            if reply.status != 404:
+                # Its 503 is its own timeout, which proves no more than ours.
+                while reply.status == 503:
+                    await asyncio.sleep(1)
+                    reply = await self._endpoint.ask(path)
+                return Outcome(Probe.ANSWERED if reply.status == 200 else Probe.DECLINED, reply)
+        return await self._ask(_Question("Hello", "", 1, 0.0))
+
+    async def known_answer(self, prompt_tokens: int = 0, *, thorough: bool = False) -> Diagnosis | Outcome:
+        """A diagnosis if its output is broken; else how the last question went.
+
+        Wrong answers count only in a thorough check, and from a model that once had all of them right.
+        """
+        outcomes: list[Outcome] = []
+        right = []
+        for question in _QUESTIONS:
+            outcome = await self._ask(question, prompt_tokens)
+            if outcome.probe is not Probe.ANSWERED:
+                return outcome
+            outcomes.append(outcome)
+            right.append(question.expected in outcome.answer.lower())
+            if not outcome.fault and (not thorough or right[-1] == self._knows_answers):
+                return outcome
+        self._knows_answers |= all(right)
+        faults = [outcome.fault for outcome in outcomes]
+        if all(faults):
+            summary = f"its output is broken: the answer to a simple question is {faults[0]}"
+        elif self._knows_answers and not any(right):
+            summary = "its output is broken: it no longer answers simple questions that it had right"
+        else:
+            return outcomes[-1]
+        shown = (
+            f"{question.text.splitlines()[0]} Answer: {outcome.answer[:80]!r}"
+            for question, outcome in zip(_QUESTIONS, outcomes, strict=True)
+        )
+        return Diagnosis(Cause.WRONG_OUTPUT, summary, tuple(shown), _WRONG_OUTPUT_REMEDY)
+
+    async def _ask(self, question: _Question, prompt_tokens: int = 0) -> Outcome:
+        reply, model = await self._endpoint.model()
+        if model is None:
+            return Outcome(Probe.DECLINED, reply)
+        context = context_tokens(model) or 2**20
+        preamble = prose.passage(min(prompt_tokens, context // 2), random.Random())
+        text = f"{preamble}\n\n{question.text}".strip()
+        generation = {
+            "max_tokens": max(min(question.max_tokens, context // 4), 1),
+            "temperature": question.temperature,
+            **self._endpoint.engine.request_options,
+        }
+        failed = None
+        for kind in self._kinds:
+            reply = await self._endpoint.ask(ROUTES[kind], request(kind, model["id"], text, generation))
+            if reply.status == 200 and (answer := read_answer(kind, reply.json())):
+                self._kinds, self.has_answered = (kind,), True
+                return Outcome(Probe.ANSWERED, reply, *answer)
+            if reply.status in (400, 500) and _NAN.search(reply.text):
+                return Outcome(Probe.ANSWERED, reply, reply.text, "NaN")
+            if reply.status >= 500 and reply.status not in (*_BUSY, *_NOT_FOR_THIS_MODEL):
+                # Perhaps only its chat template is at fault, so the other kinds get their turn.
+                failed = failed or Outcome(Probe.ERRED, reply)
+            elif reply.status not in (200, *_NOT_FOR_THIS_MODEL):
+                break
+            if failed and kind not in GENERATIVE:
+                break
+        return failed or Outcome(Probe.DECLINED, reply)
