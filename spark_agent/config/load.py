@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -11,12 +10,12 @@ from spark_agent.config import toml
 from spark_agent.config.secrets import read_secrets
 from spark_agent.config.settings import Settings
 from spark_agent.config.source import read_text
-from spark_agent.config.worker import Worker
+from spark_agent.config.worker import NAME, Worker
 from spark_agent.host.paths import Paths
 from spark_agent.model.errors import BadInput
+from spark_agent.policy import ranks
 
-# A name becomes part of a path, a unit, a container's name and an image tag.
-WORKER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+WORKER_NAME = NAME
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,10 @@ def parse_worker(name: str, text: str, path: str, secrets: Mapping[str, str]) ->
         close = difflib.get_close_matches(engine, engines.ENGINES, 1)
         fix = f"did you mean {close[0]}?" if close else f"use one of {', '.join(engines.ENGINES)}"
         raise BadInput(toml.problem(path, text, ["engine"], f"{engine!r} is unknown; {fix}"))
-    return WorkerFile(name, completed(worker.model_copy(update={"engine": engine}), secrets), text, secrets)
+    worker = completed(worker.model_copy(update={"engine": engine}), secrets)
+    if worker.peers and (fix := ranks.obstacle(worker.engine, worker.command, 1 + len(worker.peers))):
+        raise BadInput(toml.problem(path, text, ["peers"], fix))
+    return WorkerFile(name, worker, text, secrets)
 
 
 def completed(worker: Worker, secrets: Mapping[str, str]) -> Worker:

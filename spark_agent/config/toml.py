@@ -4,7 +4,8 @@ import difflib
 import re
 import tomllib
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -16,6 +17,7 @@ S = TypeVar("S", bound=Section)
 Place = Sequence[int | str]
 
 _FIXES = {
+    "missing": "it is missing; add it",
     "string_type": "write it as text in double quotes",
     "tuple_type": 'write a list, such as ["a", "b"]',
     "dict_type": "write it as a table, under a [heading]",
@@ -50,10 +52,12 @@ def problem(path: str, text: str, place: Place, fix: str) -> str:
 
 def keys_of(schema: type[Section]) -> dict[str, type[Section] | None]:
     """Each key as a file spells it, with its schema if it is a table."""
-    return {
-        field.alias or name: kind if isinstance(kind := field.annotation, type(Section)) else None
-        for name, field in schema.model_fields.items()
-    }
+    return {field.alias or name: _section_in(field.annotation) for name, field in schema.model_fields.items()}
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    kinds = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
 
 def _spelling(key: str) -> str:
@@ -103,17 +107,20 @@ def _fix(error: ErrorDetails, schema: type[Section]) -> str:
     if error["loc"] == ("version",):
         return "this release reads version 1; upgrade spark-agent, or remove the line"
     if error["type"] == "string_pattern_mismatch":
-        field = schema.model_fields.get(str(error["loc"][0]))
+        field = _schema_at(error["loc"], schema).model_fields.get(str(error["loc"][-1]))
         return f"{error['input']!r} will not do. {field.description if field else ''}".strip()
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return _FIXES.get(error["type"], message)
 
 
-def _unknown_key(place: Place, root: type[Section]) -> str:
-    schema = root
+def _schema_at(place: Place, schema: type[Section]) -> type[Section]:
     for part in place[:-1]:
-        schema = keys_of(schema)[str(part)] or schema
-    key, here = str(place[-1]), keys_of(schema)
+        schema = keys_of(schema).get(str(part)) or schema
+    return schema
+
+
+def _unknown_key(place: Place, root: type[Section]) -> str:
+    key, here = str(place[-1]), keys_of(_schema_at(place, root))
     if key in keys_of(root):
         return "unknown key here; move it above the first [table]"
     for table, inner in keys_of(root).items():

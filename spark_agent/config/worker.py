@@ -9,7 +9,10 @@ from spark_agent.config.command import parse_command
 from spark_agent.config.docker import Docker
 from spark_agent.config.fields import AnyCase, Seconds, Section, SizeMib
 from spark_agent.config.health import Health
+from spark_agent.config.watch import Watch
 
+# A name becomes part of a path, a unit, a container's name and an image tag.
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -53,7 +56,7 @@ class Worker(Section):
     host: str = Field("", pattern=r"^[\w.:-]*$")
     """The address at which the agent reaches it. Default: the command's `--host`, or loopback."""
     peers: tuple[str, ...] = ()
-    """Must be empty: this release runs a worker on one Spark."""
+    """The other Sparks that it runs across, as named in `spark-agent peer add`. Rank 0 is here."""
     priority: int = 0
     """The highest starts first, and is the last to go when the guard finds no culprit."""
     env: dict[str, Annotated[str, BeforeValidator(_variable_text)]] = {}  # noqa: RUF012
@@ -68,6 +71,7 @@ class Worker(Section):
     health: Health = Health()
     restart: Restart = Restart()
     docker: Docker = Docker()
+    watch: Watch | None = None
 
     @field_validator("env")
     @classmethod
@@ -79,13 +83,19 @@ class Worker(Section):
 
     @field_validator("peers")
     @classmethod
-    def _one_spark(cls, peers: tuple[str, ...]) -> tuple[str, ...]:
-        if peers:
-            raise ValueError("this release runs a worker on one Spark only; write peers = []")
+    def _distinct_names(cls, peers: tuple[str, ...]) -> tuple[str, ...]:
+        if len(set(peers)) < len(peers) or not all(map(NAME.fullmatch, peers)):
+            raise ValueError("name each peer once, as `spark-agent peer list` shows it")
         return peers
 
     @model_validator(mode="after")
     def _something_to_run(self) -> Self:
+        if self.watch and (self.image or self.peers):
+            raise ValueError(
+                "watch: something else starts this server; remove image and peers, or this table"
+            )
+        if self.watch and self.watch.through and not self.watch.container:
+            raise ValueError("watch.through: it needs watch.container; add that, or give watch.restart")
         if not self.command and not self.image:
             raise ValueError('command: nothing to run; add command = ["vllm", "serve", "MODEL"], or an image')
         if not self.image and self.docker != Docker():

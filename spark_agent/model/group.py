@@ -1,0 +1,52 @@
+"""What the nodes of a group tell each other."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from spark_agent.model.causes import Diagnosis
+from spark_agent.model.fabric import Link
+
+
+class Stage(StrEnum):
+    """Of a node's rank of one start. It only ever moves down this list."""
+
+    RUNNING = "running"
+    ENDING = "ending"  # failed or told to stop; it still has processes or memory
+    GONE = "gone"
+
+
+@dataclass(frozen=True, order=True)
+class Order:
+    """The head's whole wish, not a change to it, so that a lost or repeated one does no harm."""
+
+    number: int
+    stop: bool
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A peer's part in a group: the latest start that it has heard of."""
+
+    number: int = 0
+    stage: Stage = Stage.GONE
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is compared before each start."""
+
+    boot: str
+    links: tuple[Link, ...] = ()
+    driver: str | None = None
+    image: str | None = None  # the same for the same content
+    has_model: bool | None = None  # None where that cannot be told
+    obstacle: str | None = None  # memory, a pull, another start
+
+
+@dataclass(frozen=True)
+class Failure:
+    node: str
+    rank: int
+    at_s: float
+    diagnosis: Diagnosis
+    was_frozen: bool = False
