@@ -111,7 +111,7 @@ class Reporter:
     def event(self, event: GuardEvent) -> None:
         """The event gets the next sequence."""
         self.sequence += 1
-        fields = event._asdict() | {"sequence": self.sequence, "version": VERSION}
+        fields: dict[str, Any] = event._asdict() | {"sequence": self.sequence, "version": VERSION}
         while not self._events.write(fields, self.sequence):
             fields |= {text: fields[text][: len(fields[text]) * 3 // 4] for text in ("message", "name")}
 

@@ -13,6 +13,8 @@ class Consumer(NamedTuple):
     lowest_available_mib: int = 0
     paused: bool = False
     restart_wanted: bool = False  # true from `restart-when-idle` until the creep ends
+    plan_mib: int | None = None  # read from the argv of one that is not a worker
+    protected: bool = False
 
 
 class GuardStatus(NamedTuple):

@@ -1,0 +1,190 @@
+"""Sorting the box's processes into workers, containers, services and process trees."""
+
+import itertools
+import os
+import time
+from collections.abc import Iterator, Sequence
+
+from spark_agent.host import cgroups, processes
+from spark_agent.model.roster import Entry
+from spark_agent.policy.grouping import Process, begins_a_tree, is_vital, unit_of
+
+_SETTLES_S = 3.0  # a new process may yet exec, call setsid or be moved to its cgroup
+
+
+class Group:
+    def __init__(self, key: str, kind: str, name: str, cgroup: str | None = None) -> None:
+        self.key, self.kind, self.name, self.cgroup = key, kind, name, cgroup
+        self.members: dict[int, Process] = {}
+        self.entry: Entry | None = None
+        self.container_id = ""
+        self.is_vital = False
+        self.aliases: tuple[str, ...] = ()  # further names by which the owner may protect it
+        self.plan_mib: int | None = None
+        self.host_mib = 0.0  # usage without the GPU's
+        self.inherited_mib: dict[int, float] = {}  # what each fork shares with its parent
+        self.described_at_mib = 0.0
+
+
+class Groups:
+    """A process stays in the group where it settled, so that a parent's exit does not look like growth."""
+
+    def __init__(self, is_confined: bool) -> None:
+        self._is_confined = is_confined
+        self._by_key: dict[str, Group] = {}
+        self._by_place: dict[str, Group] = {}  # by cgroup, or by run for a worker that has none
+        self._by_pid: dict[int, Group] = {}
+        self._known: dict[int, tuple[Process, str]] = {}  # with its cgroup
+        self._young: set[int] = set()
+        self._entries: Sequence[Entry] = ()
+        self._keys = map(str, itertools.count(1))
+        self._own_cgroup = processes.read_cgroup(os.getpid())
+        self._newest_pid = b""
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(tuple(self._by_key.values()))
+
+    def __getitem__(self, key: str) -> Group:
+        return self._by_key[key]
+
+    def get(self, key: str) -> Group | None:
+        return self._by_key.get(key)
+
+    def of(self, pid: int) -> Group | None:
+        return self._by_pid.get(pid)
+
+    def follow(self, entries: Sequence[Entry]) -> None:
+        self._entries = [entry for entry in entries if entry.pid > 1 or entry.cgroup]
+        runs = {entry.run_id for entry in self._entries}
+        for group in self:
+            if group.entry and group.entry.run_id not in runs:
+                self._dismiss(group)
+        self.discover()
+        for process, cgroup in sorted(self._known.values(), key=lambda known: _age_order(known[0])):
+            worker = self._worker_of(process, cgroup)
+            if worker and process.pid not in worker.members:
+                self._join(process, worker)
+
+    def discover_if_any_are_new(self) -> None:
+        if self._young or processes.newest_pid() != self._newest_pid:
+            self.discover()
+
+    def discover(self) -> None:
+        self._newest_pid = processes.newest_pid()
+        pids = processes.list_pids()
+        for pid in self._known.keys() - pids:
+            self.leave(pid)
+            del self._known[pid]
+        settled_before_s = time.clock_gettime(time.CLOCK_BOOTTIME) - _SETTLES_S
+        found = filter(None, map(processes.read_process, (pids - self._known.keys()) | (self._young & pids)))
+        self._young = set()
+        for process in sorted(found, key=_age_order):
+            cgroup = "" if process.is_kernel else processes.read_cgroup(process.pid)
+            before = self._known.get(process.pid)
+            self._known[process.pid] = (process, cgroup)
+            if process.is_kernel:
+                continue
+            if process.started_s > settled_before_s:
+                self._young.add(process.pid)
+            if not before or _identity(*before) != _identity(process, cgroup):
+                self._place(process, cgroup)
+
+    def leave(self, pid: int) -> None:
+        if group := self._by_pid.pop(pid, None):
+            del group.members[pid]
+            group.inherited_mib.pop(pid, None)
+            if not group.members:
+                del self._by_key[group.key]
+                self._by_place = {place: g for place, g in self._by_place.items() if g is not group}
+
+    def _dismiss(self, group: Group) -> None:
+        """What a run leaves behind is a candidate like any other, where the guard may touch others."""
+        group.entry = None
+        group.kind = "container" if group.container_id else "service" if group.cgroup else "process"
+        if self._is_confined:
+            for pid in tuple(group.members):
+                self.leave(pid)
+
+    def _place(self, process: Process, cgroup: str) -> None:
+        group = self._worker_of(process, cgroup)
+        if not group and not self._is_confined:
+            group = self._unit_of(cgroup) or self._tree_of(process, cgroup)
+        if group:
+            self._join(process, group)
+
+    def _join(self, process: Process, group: Group) -> None:
+        if self._by_pid.get(process.pid) is not group:
+            self.leave(process.pid)
+        self._by_pid[process.pid], group.members[process.pid] = group, process
+        group.inherited_mib.pop(process.pid, None)
+        if process.is_fork and not group.cgroup and process.parent in group.members:
+            usages_mib = (processes.read_usage_mib(pid) or 0.0 for pid in (process.pid, process.parent))
+            group.inherited_mib[process.pid] = min(usages_mib)
+        if len(group.members) == 1 and not group.container_id and not group.entry:
+            is_named_vital = is_vital(group.name if group.cgroup else process.program)
+            group.is_vital = process.pid == 1 or is_named_vital or processes.is_oom_immune(process.pid)
+
+    def _worker_of(self, process: Process, cgroup: str) -> Group | None:
+        for entry in self._entries:
+            own = entry.cgroup if entry.cgroup and not _is_under(self._own_cgroup, entry.cgroup) else None
+            if own and _is_under(cgroup, own) and cgroups.read_usage_mib(own) is not None:
+                group = self._at(own, "worker", entry.name, own)
+                unit = unit_of(own)
+                group.container_id = unit.name if unit and unit.kind == "container" else ""
+            elif self._descends(process, entry):
+                group = self._at(entry.run_id, "worker", entry.name)
+            else:
+                continue
+            group.kind, group.name, group.entry, group.is_vital = "worker", entry.name, entry, False
+            return group
+        return None
+
+    def _descends(self, process: Process, entry: Entry) -> bool:
+        if entry.pid > 1 and entry.pid in (process.pid, process.session):
+            return process.pid != os.getpid()
+        family = self._by_place.get(entry.run_id)
+        return family is not None and (process.parent in family.members or process.pid in family.members)
+
+    def _unit_of(self, cgroup: str) -> Group | None:
+        unit = unit_of(cgroup)
+        if not unit or (unit.cgroup not in self._by_place and cgroups.read_usage_mib(unit.cgroup) is None):
+            return None
+        is_container = unit.kind == "container"
+        group = self._at(unit.cgroup, unit.kind, unit.name[:12] if is_container else unit.name, unit.cgroup)
+        group.container_id = unit.name if is_container else ""
+        return group
+
+    def _tree_of(self, process: Process, cgroup: str) -> Group:
+        parent, parents_cgroup = self._known.get(process.parent, (None, ""))
+        above = self._by_pid.get(process.parent)
+        is_beside_parent = above and above.kind == "process" and parents_cgroup == cgroup
+        if parent and above and is_beside_parent and not begins_a_tree(process, parent):
+            return above
+        own = self._by_pid.get(process.pid)
+        if own and own.kind == "process" and next(iter(own.members)) == process.pid:
+            own.name = process.program
+            return own
+        return self._new("process", process.program)
+
+    def _at(self, place: str, kind: str, name: str, cgroup: str | None = None) -> Group:
+        if place not in self._by_place:
+            self._by_place[place] = self._new(kind, name, cgroup)
+        return self._by_place[place]
+
+    def _new(self, kind: str, name: str, cgroup: str | None = None) -> Group:
+        group = Group(next(self._keys), kind, name, cgroup)
+        self._by_key[group.key] = group
+        return group
+
+
+def _is_under(cgroup: str, ancestor: str) -> bool:
+    return f"{cgroup}/".startswith(f"{ancestor.rstrip('/')}/")
+
+
+def _identity(process: Process, cgroup: str) -> tuple[object, ...]:
+    return process.program, process.is_fork, process.group, process.session, cgroup
+
+
+def _age_order(process: Process) -> tuple[float, int]:
+    """Parents come before their children."""
+    return process.started_s, process.pid

@@ -1,0 +1,62 @@
+"""Measuring, freezing and killing a cgroup (v2). A cgroup is named as in /proc/PID/cgroup."""
+
+import os
+
+from spark_agent.host.meminfo import counter, read_small
+
+ROOT = "/sys/fs/cgroup"
+# Never memory.current, whose page cache makes a download look like a leak.
+_UNRECLAIMABLE = (b"anon", b"shmem", b"kernel_stack", b"pagetables", b"slab_unreclaimable", b"sock")
+
+
+def read_usage_mib(cgroup: str) -> float | None:
+    """None if it is gone, or has no memory controller."""
+    try:
+        text = read_small(f"{ROOT}{cgroup}/memory.stat")
+    except OSError:
+        return None
+    try:
+        # A page in the swap cache is both resident and in swap.
+        swap = int(read_small(f"{ROOT}{cgroup}/memory.swap.current")) - counter(text, b"swapcached")
+    except OSError:
+        swap = 0
+    return (sum(counter(text, name) for name in _UNRECLAIMABLE) + max(swap, 0)) / 2**20
+
+
+def is_told_to_freeze(cgroup: str) -> bool:
+    return _says(cgroup, "cgroup.freeze", b"\n1")
+
+
+def is_frozen(cgroup: str) -> bool:
+    """Every task has left the kernel and stopped."""
+    return _says(cgroup, "cgroup.events", b"\nfrozen 1")
+
+
+def can_freeze(cgroup: str) -> bool:
+    return os.access(f"{ROOT}{cgroup}/cgroup.freeze", os.W_OK)
+
+
+def freeze(cgroup: str, frozen: bool) -> None:
+    _write(cgroup, "cgroup.freeze", b"1" if frozen else b"0")
+
+
+def kill(cgroup: str) -> bool:
+    return _write(cgroup, "cgroup.kill", b"1")
+
+
+def _says(cgroup: str, name: str, text: bytes) -> bool:
+    try:
+        return text in read_small(f"{ROOT}{cgroup}/{name}")
+    except OSError:
+        return False
+
+
+def _write(cgroup: str, name: str, value: bytes) -> bool:
+    try:
+        descriptor = os.open(f"{ROOT}{cgroup}/{name}", os.O_WRONLY)
+        try:
+            return os.write(descriptor, value) > 0
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False

@@ -1,0 +1,40 @@
+"""What the guard sees, and what it decides."""
+
+from typing import NamedTuple
+
+from spark_agent.model.roster import Entry
+
+
+class Memory(NamedTuple):
+    at_s: float  # monotonic
+    available_mib: float
+    swap_used_mib: float
+    pressure: float | None = 0.0  # PSI `full avg10`; None where the kernel has none
+    paging_mib_per_s: float = 0.0  # refaults and swap-outs; measured only without PSI
+
+    @property
+    def headroom_mib(self) -> float:
+        """Swapping raises MemAvailable while nobody has shrunk, so it is taken off again."""
+        return self.available_mib - self.swap_used_mib
+
+
+class Candidate(NamedTuple):
+    """A worker, container, service or process tree: what the guard measures, and kills, as one."""
+
+    key: str  # never used again for another
+    name: str
+    kind: str
+    usage_mib: float  # GPU memory included
+    entry: Entry | None = None  # for a worker
+    plan_mib: int | None = None  # read from the argv of one that is not a worker
+    protected: bool = False
+    doubt_mib: float = 0.0  # the part of usage that is a guess which NVML is about to check
+    in_flight: bool = False  # told to pause, but still inside a system call
+
+
+class Action(NamedTuple):
+    kind: str  # kill, pause, slice, thaw, warning, creep, restart-when-idle or stuck
+    rule: str
+    candidate: Candidate | None
+    evidence: str = ""
+    slice_s: float = 0.0

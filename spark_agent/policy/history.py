@@ -1,0 +1,106 @@
+"""How memory came down to where it is, and who held what on the way.
+
+Only the moments that headroom has stayed below ever since are kept. That is all that "the last time there
+was this much more" needs, it covers seconds and days alike, and it does not depend on the sampling rate.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from spark_agent.model.memory import Candidate, Memory
+from spark_agent.policy.thresholds import Thresholds
+
+_MOST_MARKS = 64
+_SHORTEST_LULL_S = 5.0  # loaders rest for a second or two between shards
+_RATE_WINDOW_S = 0.5  # a third of the horizon, and longer than the blip of one request
+
+
+class Mark(NamedTuple):
+    at_s: float
+    headroom_mib: float
+    usage_mib: Mapping[str, float]
+
+
+class Fall(NamedTuple):
+    since: Mark
+    until: Mark
+
+    @property
+    def mib(self) -> float:
+        return self.since.headroom_mib - self.until.headroom_mib
+
+    @property
+    def seconds(self) -> float:
+        return self.until.at_s - self.since.at_s
+
+    def growth_mib(self, candidate: Candidate) -> float:
+        return candidate.usage_mib - self.since.usage_mib.get(candidate.key, 0.0)
+
+
+class History:
+    def __init__(self) -> None:
+        self._marks: list[Mark] = []  # the oldest first, with ever less headroom
+        self._began_s = 0.0
+
+    def record(self, mark: Mark, limits: Thresholds) -> None:
+        marks = self._marks
+        if not marks:
+            self._began_s = mark.at_s
+        while marks and marks[-1].headroom_mib <= mark.headroom_mib:
+            marks.pop()
+        if len(marks) > 1 and marks[-2].headroom_mib - marks[-1].headroom_mib < limits.noise_mib:
+            marks.pop()
+        marks.append(mark)
+        if len(marks) > _MOST_MARKS:
+            del marks[min(range(1, len(marks) - 2), key=self._detail)]
+
+    def _detail(self, index: int) -> float:
+        """What dropping a mark would blur. Far from the present, coarse steps will do."""
+        before, after, now = self._marks[index - 1], self._marks[index + 1], self._marks[-1]
+        depth = (before.headroom_mib - after.headroom_mib) / (before.headroom_mib - now.headroom_mib)
+        return max(depth, (after.at_s - before.at_s) / (now.at_s - before.at_s or 1))
+
+    def clear(self) -> None:
+        self._marks.clear()
+
+    def forget(self) -> None:
+        """Keep only the present."""
+        del self._marks[:-1]
+
+    def fall(self, limits: Thresholds, deepest_mib: float) -> Fall:
+        """The descent that ends now, back to the lull before it."""
+        now = since = self._marks[-1]
+        for mark in reversed(self._marks):
+            depth_mib = since.headroom_mib - now.headroom_mib
+            lull = since.at_s - mark.at_s > max(_SHORTEST_LULL_S, 2 * (now.at_s - since.at_s))
+            if depth_mib >= deepest_mib or (lull and depth_mib >= limits.least_fall_mib / 2):
+                break
+            since = mark
+        return Fall(since, now)
+
+    def within(self, seconds: float) -> Fall | None:
+        """From the highest point of the last seconds; None if the history is shorter."""
+        now = self._marks[-1]
+        if now.at_s - self._began_s < seconds:
+            return None
+        return Fall(next(mark for mark in self._marks if now.at_s - mark.at_s <= seconds), now)
+
+
+class Rate:
+    """How fast headroom is falling."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, float]] = deque()
+        self.mib_per_s = 0.0
+
+    def add(self, memory: Memory) -> None:
+        samples, at_s, headroom_mib = self._samples, memory.at_s, memory.headroom_mib
+        samples.append((at_s, headroom_mib))
+        while len(samples) > 1 and at_s - samples[1][0] >= _RATE_WINDOW_S:
+            samples.popleft()
+        self.mib_per_s = (samples[0][1] - headroom_mib) / max(at_s - samples[0][0], _RATE_WINDOW_S)
+
+    def forget(self) -> None:
+        self._samples.clear()
+        self.mib_per_s = 0.0
