@@ -1,0 +1,1 @@
+"""Alerts: which events deserve one, how they wait, and how they are sent."""
