@@ -60,16 +60,20 @@ def booted():
     return _saved("booted", Guest.create, lambda guest: guest.run(prepare))
 
 
-def package():
-    """The .deb of the working tree, or the one that SPARK_LAB_DEB names."""
-    if given := os.environ.get("SPARK_LAB_DEB"):
-        return Path(given).resolve()
+def build(arch, python):
+    """The working tree's .deb."""
+    command = ["make", "--silent", "--no-print-directory", "deb", f"ARCH={arch}", f"PYTHON={python}"]
     with _locked("package"):
-        command = ["make", "--silent", "--no-print-directory", "-C", ROOT, "deb", "ARCH=amd64", "PYTHON=3.11"]
-        built = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+        built = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
     if built.returncode:
         raise LabError(f"make deb failed\n{built.stdout}")
     return ROOT / built.stdout.splitlines()[-1]
+
+
+def package():
+    """The .deb for a guest: the working tree's, or the one that SPARK_LAB_DEB names."""
+    given = os.environ.get("SPARK_LAB_DEB")
+    return Path(given).resolve() if given else build("amd64", "3.11")
 
 
 def installed(deb=None):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.lab import prepared
 from tests.lab.guest import Guest, LabError
+from tests.system.owner import Owner
 
 _TEST_DEADLINE_S = 1200
 
@@ -48,3 +49,8 @@ def shared_guest(installed):
     """The same, for all the tests of a file."""
     with installed.copy("test") as guest:
         yield guest
+
+
+@pytest.fixture(scope="module")
+def owner(shared_guest):
+    return Owner(shared_guest)
