@@ -1,6 +1,7 @@
 """From a log to its root cause: the first specific error of the last failure, not its last traceback."""
 
 import bisect
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,8 +17,11 @@ _LONGEST_EVIDENCE = 500
 _EXCEPTION = re.compile(
     r"(?:^|(?<=[\])|:Z] )|(?<=\]))(?:\w+\.){0,8}(\w{0,60}(?:Error|Exception))(?:: (.*)|\s*$)"
 )
+# What the other tasks and processes raise when one has died.
+_AFTERMATH = ("CancelledError", "BrokenPipeError", "EOFError", "ZMQError")
 _FRAME = re.compile(r'File "[^"]+", line \d+')
 _STARTED = Phrases((text, None) for engine in ENGINES.values() for text in engine.marks.serving)
+_WENT_ON = Phrases((text, None) for engine in ENGINES.values() for text, _ in engine.marks.phases)
 _SERVED = Phrases(
     (text, None)
     for engine in ENGINES.values()
@@ -68,7 +72,7 @@ class Matcher:
         whole = [*before, *lines] if before else lines
         last_row = -1
         for row, column, signature, values in self._phrases.find(lines):
-            if row == last_row:
+            if row == last_row or any(text.lower() in lines[row].lower() for text in signature.unless):
                 continue
             voice = voice_of(whole, len(before) + row, column)
             any_level = signature.any_level or signature.effect in (Effect.STOP, Effect.WARN, Effect.REFUSAL)
@@ -80,12 +84,15 @@ class Matcher:
 def diagnose(lines: Sequence[str], matcher: Matcher, *, was_ready: bool = False) -> Finding | None:
     """None if the log shows no failure. `was_ready` rules out what can only go wrong in a start."""
     hits = [hit for hit in matcher.hits(lines) if not (was_ready and hit.signature.start_only)]
-    exceptions = _exceptions(lines, {hit.row for hit in hits})
+    hit_rows = {hit.row for hit in hits}
+    exceptions = _exceptions(lines, hit_rows)
+    # A progress bar is redrawn after an error too, so it does not show that a start went on.
+    phases = sorted({r for r in _rows_of(_WENT_ON, lines) if "%" not in lines[r]} - hit_rows - {*exceptions})
     starts = _rows_of(_STARTED, lines)
     answers = _rows_of(_SERVED, lines)
     # A log can hold several runs. What a run logged before it served did not kill it, unless it is fatal.
     bounds = [0, *starts, len(lines)]
-    for first, end in reversed(list(zip(bounds, bounds[1:], strict=False))):
+    for first, end in reversed(list(itertools.pairwise(bounds))):
         own = hits[bisect.bisect_left(hits, first, key=_row) : bisect.bisect_left(hits, end, key=_row)]
         stop = next((hit.row for hit in own if hit.signature.effect is Effect.STOP), end)
         errors = [
@@ -97,10 +104,13 @@ def diagnose(lines: Sequence[str], matcher: Matcher, *, was_ready: bool = False)
         death = next((hit for hit in errors if hit.proves_death), None)
         if death is None and end < len(lines):
             continue
-        survived = answers[: bisect.bisect_left(answers, death.row if death else end)]
-        enough = _ANSWERS_OF_A_SURVIVOR if death else 1
-        since = max(first, survived[-enough]) if len(survived) >= enough else first
-        unknown = [row for row in exceptions if since <= row < (min(death.row, stop) if death else stop)]
+        failing = next((hit.row for hit in errors if hit.proves_death or hit.signature.symptom), end)
+        since = max(
+            first,
+            _row_before(answers, death.row, _ANSWERS_OF_A_SURVIVOR) if death else _row_before(answers, end),
+            _row_before(phases, failing),
+        )
+        unknown = exceptions[bisect.bisect_left(exceptions, since) : bisect.bisect_left(exceptions, stop)]
         if finding := _root_cause(lines, [hit for hit in errors if hit.row >= since], unknown):
             return finding
     return None
@@ -108,6 +118,11 @@ def diagnose(lines: Sequence[str], matcher: Matcher, *, was_ready: bool = False)
 
 def _row(hit: Hit) -> int:
     return hit.row
+
+
+def _row_before(rows: list[int], row: int, back: int = 1) -> int:
+    at = bisect.bisect_left(rows, row) - back
+    return rows[at] if at >= 0 else 0
 
 
 def _rows_of(phrases: Phrases[None], lines: Sequence[str]) -> list[int]:
@@ -122,7 +137,8 @@ def _exceptions(lines: Sequence[str], known_rows: set[int]) -> list[int]:
         if ("Error" in line or "Exception" in line)
         and row not in known_rows
         and (match := _EXCEPTION.search(line))
-        and match[1] not in ("Error", "Exception")[: 1 if match[2] else 2]
+        and match[1] != "Error"
+        and not match[1].endswith(_AFTERMATH)
         and voice_of(lines, row, match.start()) is Voice.OWN
     ]
 

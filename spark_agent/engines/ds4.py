@@ -30,6 +30,7 @@ class Ds4(Engine):
         ),
         serving=("listening on http",),
         begun=("ctx=...:{tokens} ...prompt start", "prompt start"),
+        prefilled=("prompt done",),
         progress=(
             "prefill chunk ... avg={prefill} t/s",
             "prefill chunk ",

@@ -15,6 +15,7 @@ class Marks:
     phases: tuple[tuple[str, Phase], ...] = ()
     serving: tuple[str, ...] = ()  # the start is over
     begun: tuple[str, ...] = ()  # a request's work begins; `{tokens}` is its prompt's size
+    prefilled: tuple[str, ...] = ()
     progress: tuple[str, ...] = ()  # `{decode}` and `{prefill}` are tokens a second
     completed: tuple[str, ...] = ()
     abandoned: tuple[str, ...] = ()  # a request's work ends some other way

@@ -1,4 +1,4 @@
-"""Ollama. It is ready with no model loaded, and a request of ours must neither load one nor keep one loaded."""
+"""Ollama. It is ready with no model loaded, and we must neither load one nor keep one loaded."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

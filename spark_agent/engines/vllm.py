@@ -17,6 +17,8 @@ class Vllm(Engine):
     probe_when_idle = True
     marks = Marks(
         phases=(
+            ("Resolved architecture:", Phase.LAUNCH),
+            ("Initializing a V1 LLM engine", Phase.LAUNCH),
             ("Starting to load model", Phase.WEIGHTS),
             ("Time spent downloading weights", Phase.WEIGHTS),
             ("checkpoint shards:", Phase.WEIGHTS),

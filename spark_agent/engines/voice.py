@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 _LEVEL = re.compile(
-    r"\b(TRACE|DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\b|\d\.\d{3} ([DIWE]) |\[TRT-LLM\].{0,12}\[([VIWE])\]"
+    r"\b(TRACE|DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\b"
+    r"|\d\.\d{3} ([DIWE]) |\[TRT-LLM\].{0,12}\[([VIWE])\]"
 )
 _QUIET = "TDVIW"
 _FIELD = r"prompts?|outputs?|text|content|reply|response|user|assistant|snippet|question|answer"
@@ -18,7 +19,7 @@ _ECHO = re.compile(
 _OWN_QUOTE = re.compile(r'\b(?:error|err|msg)="[^"]*$')
 _OPEN_QUOTE = re.compile(r"(?<!\w)['`][^'`]*$")
 _STAMP = re.compile(r"\d\d:\d\d:\d\d|^ds4(?:-server)?: ")
-_SOURCE = re.compile(r'(?:^|\s)(?:raise |except |assert |File "|logger\.\w+\(|f")')
+_SOURCE = re.compile(r'(?:^|\s)(?:raise |except |File "|logger\.\w+\(|f")')
 _STAMP_WIDTH = 100
 _LONGEST_ECHO_LINES = 40
 

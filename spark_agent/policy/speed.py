@@ -75,7 +75,10 @@ def likely_reason(around: Surroundings) -> str:
             "Keep vm.compaction_proactiveness at 0; if it already is, restart the worker."
         )
     if (around.gpu_celsius or 0) >= 85:
-        return f"The GPU is hot ({around.gpu_celsius:.0f} °C). Clear its vents, or cap it: nvidia-smi -lgc 300,2200"
+        return (
+            f"The GPU is hot ({around.gpu_celsius:.0f} °C). "
+            "Clear its vents, or cap its clock: nvidia-smi -lgc 300,2200"
+        )
     if around.clocks_stuck:
         return (
             f"The GPU's clock is stuck at {around.gpu_clock_mhz:.0f} MHz under load. "

@@ -35,6 +35,7 @@ class Signature(BaseModel):
 
     name: str = Field(min_length=1)
     phrases: Annotated[tuple[str, ...], BeforeValidator(_listed)] = Field(min_length=1)
+    unless: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     summary: str = Field(min_length=1)
     remedy: str = ""
     cause: Annotated[Cause, BeforeValidator(_keyword)] = Cause.ENGINE_DEATH

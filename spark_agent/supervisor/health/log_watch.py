@@ -27,6 +27,7 @@ _DOWNLOAD_BAR = re.compile(r"\d[kMG]?i?B/s\]|Fetching \d+ files|[Dd]ownloading")
 
 class _Work(Enum):
     BEGUN = auto()
+    PREFILLED = auto()
     PROGRESS = auto()
     COMPLETED = auto()
     ABANDONED = auto()
@@ -53,12 +54,18 @@ class LogWatch:
         self.percent: float | None = None
         self.start_steps = 0
         self.prompt_tokens: float | None = None  # of the request in hand; None if there is none
+        self.prefilling = False
+        self.tells_of_requests = False  # as seen in this run: a wrapper may send the log elsewhere
         self.death: Hit | None = None
         self.warnings: dict[str, str] = {}
         self._news = News()
         self._matcher = Matcher(s for s in signatures if s.effect not in (Effect.EXPLAIN, Effect.STOP))
         self._phases = Phrases(marks.phases)
-        kinds = zip(_Work, (marks.begun, marks.progress, marks.completed, marks.abandoned), strict=True)
+        kinds = zip(
+            _Work,
+            (marks.begun, marks.prefilled, marks.progress, marks.completed, marks.abandoned),
+            strict=True,
+        )
         self._work = Phrases((text, kind) for kind, texts in kinds for text in texts)
         self._kept: collections.deque[tuple[float, str]] = collections.deque(maxlen=_KEPT_LINES)
         self._after_death: list[str] = []
@@ -132,13 +139,17 @@ class LogWatch:
                 # A frozen engine begins nothing, unless it has work already: then that is just a queue.
                 news.advanced |= self.prompt_tokens is None
                 self.prompt_tokens = _number(values.get("tokens")) or 0
-            elif work is _Work.PROGRESS:
+                self.prefilling = self.tells_of_requests = True
+            elif work in (_Work.PREFILLED, _Work.PROGRESS):
                 news.advanced = True
+                if work is _Work.PREFILLED or "decode" in values:
+                    self.prefilling = False
                 news.decode_tok_s = _number(values.get("decode")) or news.decode_tok_s
                 news.prefill_tok_s = _number(values.get("prefill")) or news.prefill_tok_s
             else:
                 news.completed |= work is _Work.COMPLETED
                 self.prompt_tokens = None
+                self.prefilling = False
 
 
 def _number(text: str | None) -> float | None:

@@ -72,8 +72,9 @@ def with_kernel_events(
         return diagnosis
     if lost:
         summary = f"the GPU stopped answering (Xid {lost[0].xid})"
-        remedy = "Reboot the machine, then start the worker. No restart will help before that."
-        return Diagnosis(Cause.HOST_FAULT, summary, diagnosis.evidence, remedy, restart_helps=False)
+        remedy = "Reboot the machine. No restart of the worker will help before that."
+        # The host's own watch holds it, since that hold ends with the reboot.
+        return Diagnosis(Cause.HOST_FAULT, summary, diagnosis.evidence, remedy)
     if kills:
         own_limit = "Memory cgroup" in kills[0].line
         summary = "the kernel killed it " + (

@@ -20,7 +20,7 @@ _DID = (
     "took apart",
 )  # fmt: skip
 _WHAT = (
-    "a cracked barometer", "the ledger of unpaid tolls", "two crates of seed potatoes", "an old printing press",
+    "a cracked barometer", "the ledger of unpaid tolls", "two crates of seed potatoes", "a printing press",
     "the map of the salt marsh", "a borrowed telescope", "the pump behind the mill", "a box of glass slides",
     "the last barrel of cider", "a violin with three strings", "the plans for a footbridge",
     "a flock of stubborn geese", "the church clock",

@@ -96,3 +96,7 @@ class Run:
                 f"{self.context.name}: {text}", worker=self.context.name, kind=kind
             )
         self.warnings[topic] = text
+
+    def withdraw(self, topic: str, text: str, kind: str = "health") -> None:
+        if self.warnings.pop(topic, None):
+            structlog.get_logger().info(f"{self.context.name}: {text}", worker=self.context.name, kind=kind)

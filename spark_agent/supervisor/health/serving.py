@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import replace
 
+from spark_agent.host.connections import clients_of
 from spark_agent.host.gpu_vitals import read_vitals
 from spark_agent.model.activity import Counters
 from spark_agent.model.causes import Cause, Diagnosis
@@ -44,6 +45,7 @@ class Serving:
         self._outcome: Outcome | None = None
         self._counters: Counters | None = None
         self._answered = True
+        self._clients: set[str] = set()
         self._suspect = False
         self._refusals = Refusals()
         self._looked_s = self._worked_s = run.now_s()
@@ -100,9 +102,7 @@ class Serving:
 
         completed = news.completed or bool(growth(before.completed, counters.completed))
         advanced = news.advanced or before.progress != counters.progress
-        pending = counters.pending > 0 if after else run.log.prompt_tokens is not None
-        if probe is Probe.ANSWERED and not after:
-            run.log.prompt_tokens, pending = None, False  # the end of that request was never logged
+        pending = counters.pending > 0 if after else self._has_work_in_hand(probe)
         knows_load = after is not None or bool(run.engine.marks.begun)
         busy = pending or ((advanced or completed) and probe is Probe.NONE)
         if busy or (not knows_load and self._computed_s == now_s and probe is Probe.NONE):
@@ -124,6 +124,19 @@ class Serving:
             probe=probe,
         )
 
+    def _has_work_in_hand(self, probe: Probe) -> bool:
+        """For upstream ds4, whose log is silent about a request until its turn comes."""
+        run = self._run
+        if probe is Probe.ANSWERED:
+            run.log.prompt_tokens = None  # the end of that request was never logged
+        if not run.log.tells_of_requests or run.log.prompt_tokens is not None:
+            return run.log.prompt_tokens is not None
+        # It closes each connection with its reply, so one that stays is a request that waits.
+        port = run.engine.address(run.worker.command, run.context.environment)[1] or 0
+        clients = {client for pid in run.context.pids()[:1] for client in clients_of(pid, port)}
+        waiting, self._clients = clients & self._clients, clients
+        return bool(waiting)
+
     def _probe_state(self) -> Probe:
         if self._probe is None:
             return Probe.NONE
@@ -131,7 +144,7 @@ class Serving:
             return Probe.WAITING
         self._outcome, self._probe = self._probe.result(), None
         if self._outcome.probe is Probe.ANSWERED:
-            self._run.warnings.pop("unchecked", None)
+            self._run.withdraw("unchecked", "it now answers our probes")
         elif not (self._prober.has_answered or self._run.health.known_answer):
             return Probe.DECLINED  # it may be our request that it cannot stand
         return self._outcome.probe
@@ -144,7 +157,10 @@ class Serving:
 
     @property
     def _work_can_be_silent(self) -> bool:
-        return self._run.engine.silent_prefill or self._counters is None
+        log = self._run.log
+        if self._counters is None:
+            return log.prefilling or not log.tells_of_requests
+        return self._run.engine.silent_prefill
 
     async def _sense_computing(self, now_s: float) -> None:
         meter = self._run.meter
@@ -217,7 +233,7 @@ class Serving:
         after_s = run.health.refusing_after_s
         refusals = self._refusals = count_refusals(self._refusals, refused, worked, self._looked_s, after_s)
         if worked:
-            run.warnings.pop("refusing", None)
+            run.withdraw("refusing", "it serves requests again")
         if not refused or not refusals.only_refuses(after_s):
             return
         diagnosis = Diagnosis(

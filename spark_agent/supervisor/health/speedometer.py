@@ -118,11 +118,11 @@ class Speedometer:
         if slow:
             self._slow_loads.add(load)
             reason = speed.likely_reason(await self._surroundings())
-            text = f"it decodes at {now:.0f} tok/s a request, down from {baseline:.0f} under a like load. {reason}"
-            self._run.warn("slow", text, "slowdown")
+            text = f"it decodes at {now:.0f} tok/s a request, down from {baseline:.0f} under a like load."
+            self._run.warn("slow", f"{text} {reason}", "slowdown")
         elif before is not None:
             self._slow_loads.clear()
-            self._run.warnings.pop("slow", None)
+            self._run.withdraw("slow", f"it decodes at {now:.0f} tok/s again", "slowdown")
 
     async def _surroundings(self) -> Surroundings:
         context = self._run.context
@@ -142,8 +142,8 @@ class Speedometer:
         around = Surroundings(gpu_clock_mhz=clock_mhz, gpu_busy_percent=busy_percent)
         if around.clocks_stuck and self._clocks_were_stuck:
             self._run.warn("clocks", f"it runs slowly. {speed.likely_reason(around)}", "slowdown")
-        elif not around.clocks_stuck:
-            self._run.warnings.pop("clocks", None)
+        elif (busy_percent or 0) and not around.clocks_stuck:
+            self._run.withdraw("clocks", "the GPU's clock is no longer stuck", "slowdown")
         self._clocks_were_stuck = around.clocks_stuck
 
     def _watch_disk(self, now_s: float) -> None:
@@ -153,7 +153,7 @@ class Speedometer:
         bytes_per_s = (read_bytes - before_bytes) / max(now_s - before_s, 0.1)
         if bytes_per_s < _REREAD_BYTES_PER_S or self._run.on_demand or not self._run.kinds:
             self._calm_disk_s = now_s
-            self._run.warnings.pop("rereads", None)
+            self._run.withdraw("rereads", "it no longer reads its weights from disk", "slowdown")
         elif now_s - self._calm_disk_s >= _REREAD_FOR_S:
             self._run.warn(
                 "rereads",

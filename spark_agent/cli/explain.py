@@ -1,0 +1,154 @@
+"""spark-agent explain"""
+
+import shutil
+import sys
+import textwrap
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from spark_agent.cli import curve
+from spark_agent.cli.client import call
+from spark_agent.cli.output import json_option, say, say_json
+from spark_agent.engines import ALIASES, ENGINES, signatures
+from spark_agent.engines.diagnosis import Matcher, diagnose
+from spark_agent.engines.pasted_log import decoded, plain_lines
+from spark_agent.engines.signatures.schema import Effect
+from spark_agent.host.paths import for_client
+from spark_agent.model.errors import BadInput
+from spark_agent.report.redact import Redactor
+
+_LARGEST_LOG_MIB = 64
+
+
+@click.command()
+@click.argument("incident", type=click.IntRange(min=1), required=False)
+@click.option("--log", "log_path", metavar="FILE", help="Explain this log instead; - is standard input.")
+@click.option("--engine", metavar="ENGINE", help="The engine that wrote the log. Default: any.")
+@json_option
+def command(incident: int | None, log_path: str | None, engine: str | None, as_json: bool) -> None:
+    """Tell an incident in plain words: the latest, or the one with this number.
+
+    With --log, explain any engine's log, with no agent running. It exits with 1 if the log shows a failure.
+    """
+    if log_path is not None and incident is not None:
+        raise BadInput("Give an incident's number or --log, not both.")
+    if log_path is None and engine is not None:
+        raise BadInput("--engine describes a log. Add --log FILE.")
+    if log_path is None:
+        _explain_incident(call("incident", id=incident), as_json)
+        return
+    verdict = _judge_log(log_path, _engine_name(engine))
+    if as_json:
+        say_json(verdict)
+    else:
+        _tell_verdict(verdict)
+    sys.exit(1 if verdict["fatal"] else 0)
+
+
+def _engine_name(given: str | None) -> str | None:
+    name = (given or "generic").strip().lower()
+    if (name := ALIASES.get(name, name)) not in ENGINES:
+        raise BadInput(f"--engine: {given!r} is unknown; use one of {', '.join(ENGINES)}.")
+    return None if name == "generic" else name
+
+
+def _read_log(path: str) -> list[str]:
+    name = "standard input" if path == "-" else path
+    try:
+        with click.open_file(path, "rb") as file:
+            data = file.read(_LARGEST_LOG_MIB * 2**20 + 1)
+    except OSError as error:
+        raise BadInput(f"{name}: {error.strerror}. Give a log file, or - for standard input.") from None
+    if len(data) > _LARGEST_LOG_MIB * 2**20:
+        raise BadInput(f"{name}: over {_LARGEST_LOG_MIB} MiB. Give its end alone: tail -n 20000 FILE")
+    text = decoded(data)
+    # A power cut leaves NULs in a real log, so those alone do not make a file binary.
+    if text[:4096].count("\ufffd") > len(text[:4096]) / 5:
+        raise BadInput(f"{name}: not text. If it is compressed, unpack it first.")
+    if not (lines := plain_lines(text.replace("\0", ""))):
+        raise BadInput(f"{name}: empty. Engines log to standard error too: save both, with 2>&1.")
+    return lines
+
+
+def _judge_log(path: str, engine: str | None) -> dict[str, Any]:
+    lines = _read_log(path)
+    paths = for_client()
+    for error in signatures.check_own(paths):
+        say(f"Left out: {error}", "yellow", err=True)
+    known = signatures.for_engine(engine, paths)
+    finding = diagnose(lines, Matcher(known))
+    notable = Matcher(s for s in known if s.effect in (Effect.WARN, Effect.REFUSAL, Effect.STOP)).hits(lines)
+    notes = {
+        hit.signature.name: f"{hit.summary}. {hit.remedy}".strip()
+        for hit in notable
+        if not (finding and hit.signature.effect is Effect.STOP)
+    }
+    redact = Redactor([]).redact
+    found = finding.diagnosis if finding else None
+    return {
+        "fatal": found is not None,
+        "cause": found and found.cause.value,
+        "summary": redact(found.summary) if found else "this log shows no failure",
+        "evidence": [redact(line) for line in found.evidence] if found else [],
+        "remedy": redact(found.remedy) if found else "",
+        "restart_helps": found and found.restart_helps,
+        "notes": [redact(note) for note in notes.values()],
+    }
+
+
+def _tell_verdict(verdict: Mapping[str, Any]) -> None:
+    if verdict["fatal"]:
+        _paragraph(f"{_sentence(verdict['summary'])} (cause: {verdict['cause']})", "red")
+        _tell_evidence(verdict["evidence"])
+        _tell_remedy(
+            ("" if verdict["restart_helps"] else "A restart alone will not help. ") + verdict["remedy"]
+        )
+    else:
+        _paragraph("This log shows no failure. A hang, or a kill from outside, often leaves no line.")
+    for note in verdict["notes"]:
+        say()
+        _paragraph(f"Note: {note}")
+
+
+def _explain_incident(incident: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        say_json({"fatal": True, **incident})
+        return
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(incident["at"]))
+    subject = incident["worker"] or "this machine"
+    say(f"Incident {incident['id']}: {subject}, {when} (cause: {incident['cause']})", "red")
+    _paragraph(_sentence(incident["summary"]))
+    if incident["outcome"]:
+        _paragraph(f"Then: {incident['outcome']}.")
+    _tell_evidence(incident["evidence"])
+    if drawn := curve.lines(incident.get("memory") or []):
+        say("\n" + "\n".join(drawn))
+    _tell_remedy(incident["remedy"])
+    if incident["log_tail"]:
+        say(f"\nIts log's tail is in: spark-agent explain {incident['id']} --json")
+
+
+def _tell_evidence(lines: Sequence[str]) -> None:
+    if lines:
+        say("\nEvidence:\n" + "\n".join(f"  {line}" for line in lines))
+
+
+def _tell_remedy(remedy: str) -> None:
+    if remedy:
+        say()
+        _paragraph(f"What to do: {remedy}")
+
+
+def _sentence(text: str) -> str:
+    """Names such as ds4 and cuDNN keep their case."""
+    first = text.partition(" ")[0]
+    text = text[0].upper() + text[1:] if first.isalpha() and first.islower() else text
+    return text if text.endswith((".", "…", "!", "?")) else f"{text}."
+
+
+def _paragraph(text: str, colour: str | None = None) -> None:
+    width = min(shutil.get_terminal_size().columns, 110)
+    say(textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False), colour)

@@ -1,0 +1,68 @@
+"""vLLM as captured: its routes answer with the core frozen, and then hide the requests that wait."""
+
+import time
+
+from fake_server import Fake, metrics_page
+
+
+class Vllm(Fake):
+    program = "vllm"
+    key_variable = "VLLM_API_KEY"
+    stuck_at_percent = None
+    shard_s = 0.0
+    kv_use = 0.0
+    chunks = 0
+
+    def load(self):
+        self.log(
+            "(EngineCore pid=7) INFO 12-25 05:15:58 [gpu_model_runner.py:131] Starting to load model m..."
+        )
+        for percent in 0, 2, 25, 50, 75, 100:
+            self.log(
+                f"(EngineCore pid=7) Loading safetensors checkpoint shards: {percent:3}% Completed | 1/48"
+            )
+            time.sleep(self.shard_s)
+            while percent == self.stuck_at_percent:
+                self.log(
+                    "(APIServer pid=6) DEBUG 12-25 05:16:00 [utils.py:950] Waiting for 1 local core engine"
+                )
+                time.sleep(0.1)
+
+    def listening(self):
+        self.log("(APIServer pid=6) INFO:     Application startup complete.")
+
+    def stopping(self):
+        self.log(
+            "(APIServer pid=6) INFO 12-25 05:21:37 [launcher.py:114] [shutdown] API server: shutdown triggered"
+        )
+        self.log(
+            "(APIServer pid=6) ERROR 12-25 05:21:37 [async_llm.py:744] vllm.v1.engine.exceptions.EngineDeadError"
+        )
+
+    def admit(self):
+        self.await_thaw()
+        super().admit()
+
+    def before_prefill(self, tokens):
+        """A long prefill moves nothing but the KV use."""
+        while self.chunks:
+            self.kv_use += 1e-6
+            time.sleep(0.05)
+
+    def get(self, path):
+        self.log(f'(APIServer pid=6) INFO:     127.0.0.1:59164 - "GET {path} HTTP/1.1" 200 OK')
+        if path == "/metrics":
+            samples = {
+                "num_requests_running": self.running,
+                "num_requests_waiting": self.waiting,
+                "kv_cache_usage_perc": self.kv_use,
+                "prompt_tokens_total": self.prefilled,
+                "generation_tokens_total": self.decoded,
+                "request_success_total": self.completed,
+            }
+            return metrics_page("vllm:", {f'{name}{{engine="0"}}': value for name, value in samples.items()})
+        return {"/health": (200, ""), "/v1/models": self.models()}.get(path)
+
+
+if __name__ == "__main__":
+    Vllm().main()
