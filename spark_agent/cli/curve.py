@@ -12,7 +12,7 @@ from spark_agent.model.text import duration_text, size_text
 Sample = Mapping[str, Any]
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _ASCII_EIGHTHS = " ...:::##"
-_LABEL_WIDTH = 10
+AXIS_WIDTH = 11
 _WIDEST = 100
 _LONGEST_BRIDGE_S = 5  # a longer silence of the record is left blank
 
@@ -37,7 +37,7 @@ def lines(samples: Sequence[Sample], width: int | None = None) -> list[str]:
     return [
         f"Available memory, of {size_text(last['total_mib'])}, in the last {duration_text(times_s[-1])}:",
         *chart(points, (0, times_s[-1]), width, 8),
-        " " * (_LABEL_WIDTH + 1) + began + ended.rjust(width - _LABEL_WIDTH - 1 - len(began)),
+        " " * AXIS_WIDTH + began + ended.rjust(width - AXIS_WIDTH - len(began)),
         "; ".join(facts) + ".",
     ]
 
@@ -51,11 +51,11 @@ def chart(
     # Even the lowest reading leaves a mark, so that it differs from no reading.
     heights = [
         0 if mib is None else max(round(8 * rows * mib / top_mib), 1)
-        for mib in _columns(points, span_s, width - _LABEL_WIDTH - 1)
+        for mib in _columns(points, span_s, width - AXIS_WIDTH)
     ]
     labels = {0: "0", rows - 1: size_text(top_mib)}
     return [
-        f"{labels.get(row, ''):>{_LABEL_WIDTH - 1}} {axis}"
+        f"{labels.get(row, ''):>{AXIS_WIDTH - 2}} {axis}"
         + "".join(glyphs[min(max(height - 8 * row, 0), 8)] for height in heights).rstrip()
         for row in reversed(range(rows))
     ]
