@@ -113,7 +113,8 @@ class Reporter:
         self.sequence += 1
         fields: dict[str, Any] = event._asdict() | {"sequence": self.sequence, "version": VERSION}
         while not self._events.write(fields, self.sequence):
-            fields |= {text: fields[text][: len(fields[text]) * 3 // 4] for text in ("message", "name")}
+            longer = max("message", "name", key=lambda text: len(fields[text]))
+            fields[longer] = fields[longer][: len(fields[longer]) * 3 // 4]
 
 
 def _runs(pid: int) -> bool:

@@ -41,12 +41,9 @@ class Fall(NamedTuple):
 class History:
     def __init__(self) -> None:
         self._marks: list[Mark] = []  # the oldest first, with ever less headroom
-        self._began_s = 0.0
 
     def record(self, mark: Mark, limits: Thresholds) -> None:
         marks = self._marks
-        if not marks:
-            self._began_s = mark.at_s
         while marks and marks[-1].headroom_mib <= mark.headroom_mib:
             marks.pop()
         if len(marks) > 1 and marks[-2].headroom_mib - marks[-1].headroom_mib < limits.noise_mib:
@@ -79,11 +76,9 @@ class History:
             since = mark
         return Fall(since, now)
 
-    def within(self, seconds: float) -> Fall | None:
-        """From the highest point of the last seconds; None if the history is shorter."""
+    def within(self, seconds: float) -> Fall:
+        """From the highest point of the last seconds."""
         now = self._marks[-1]
-        if now.at_s - self._began_s < seconds:
-            return None
         return Fall(next(mark for mark in self._marks if now.at_s - mark.at_s <= seconds), now)
 
 

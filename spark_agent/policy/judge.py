@@ -39,7 +39,7 @@ class Judge:
         self._after_kill = False
         self._starts: dict[str, SwapMark] = {}
         self._stalled_since_s: float | None = None
-        self._creep_at_s = float("-inf")
+        self._creep_at_s = self._starting_at_s = float("-inf")
         self._said_at_s: dict[tuple[str, str, str], float] = {}
 
     def configure(self, settings: GuardSettings) -> None:
@@ -99,6 +99,8 @@ class Judge:
             for c in candidates
             if c.entry and c.entry.phase == "starting"
         }
+        if self._starts:
+            self._starting_at_s = memory.at_s
 
     def _fall_rule(self, scene: Scene) -> Action | None:
         memory, limits = scene.memory, scene.limits
@@ -154,11 +156,11 @@ class Judge:
         if memory.at_s - self._creep_at_s < _CREEP_EVERY_S:
             return []
         self._creep_at_s, self.restart_wanted = memory.at_s, None
-        creep = find_creep(self.history, memory, limits)
+        creep = find_creep(self.history, memory, limits, memory.at_s - self._starting_at_s)
         if not creep:
             return []
         leaker = victim.culprit(creep.fall, scene.candidates, scene.condemned, memory, limits)
-        if leaker and (leaker.key in self._starts or will_stop_in_time(leaker, memory, limits)):
+        if leaker and will_stop_in_time(leaker, memory, limits):
             return []
         lost = f"{leaker.name} grew {size_text(creep.fall.growth_mib(leaker))}" if leaker else ""
         evidence = (

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from spark_agent.model.memory import Action, Candidate, Memory
 from spark_agent.model.roster import Entry, GuardSettings
+from spark_agent.policy.grouping import is_named
 from spark_agent.policy.history import Mark
 from spark_agent.policy.judge import Judge
 from spark_agent.policy.pause import SHORTEST_SLICE_S
 
 _IDLE_SHARE = 0.047  # of MemTotal: an idle Spark has 116 of its 121.7 GiB available
-_LONGEST_GAP_S = 600.0  # nothing is known of a longer one, so it is not filled in
+_LONGEST_STRIDE_S = 2.0
 
 
 class Frame(NamedTuple):
@@ -58,17 +59,22 @@ def replay(frames: Sequence[Frame], settings: GuardSettings, total_mib: int) -> 
     judge = Judge(settings._replace(mode="enforce"), total_mib)
     memory, candidates = frames[0]
     # Whoever is there at the beginning took what it holds, at some time before.
-    before = Mark(memory.at_s - 60, memory.headroom_mib + sum(c.usage_mib for c in candidates), {})
+    before = Mark(memory.at_s - 86400, memory.headroom_mib + sum(c.usage_mib for c in candidates), {})
     judge.history.record(before, judge.limits)
     paused_at_s: dict[str, float] = {}
     at_s = memory.at_s
     for earlier, later in zip(frames, [*frames[1:], frames[-1]], strict=True):
         span_s = later.memory.at_s - earlier.memory.at_s
+        # Where memory barely moves, longer strides decide the same, and a week replays in seconds.
+        moved_mib = abs(later.memory.headroom_mib - earlier.memory.headroom_mib)
+        stride_s = min(_LONGEST_STRIDE_S, span_s * judge.limits.noise_mib / 8 / (moved_mib or 1e-9))
         at_s = earlier.memory.at_s if earlier is later else max(at_s, earlier.memory.at_s)
         while at_s < later.memory.at_s or earlier is later:
             share = (at_s - earlier.memory.at_s) / span_s if span_s else 0.0
             memory = _memory_between(earlier.memory, later.memory, share, at_s)
-            actions = judge.decide(memory, _between(earlier, later, share)) if judge.sense(memory) else []
+            actions = (
+                judge.decide(memory, _between(earlier, later, share, settings)) if judge.sense(memory) else []
+            )
             for action in actions:
                 key = action.candidate.key if action.candidate else ""
                 if action.kind == "pause":
@@ -76,10 +82,13 @@ def replay(frames: Sequence[Frame], settings: GuardSettings, total_mib: int) -> 
                 began_s = paused_at_s.pop(key, None) if action.kind in ("kill", "thaw") else None
                 if action.kind not in ("slice", "stuck"):
                     yield Happening(at_s, action, memory.available_mib, began_s)
-            if earlier is later or span_s > _LONGEST_GAP_S:
+            if earlier is later:
                 break
             slice_s = max((action.slice_s for action in actions), default=0.0)
-            at_s += (slice_s or SHORTEST_SLICE_S) if judge.pauses else judge.sleep_s(memory)
+            if judge.pauses:
+                at_s += slice_s or SHORTEST_SLICE_S
+            else:
+                at_s += max(judge.sleep_s(memory), min(stride_s, later.memory.at_s - at_s))
 
 
 def _memory_between(earlier: Memory, later: Memory, share: float, at_s: float) -> Memory:
@@ -91,7 +100,7 @@ def _memory_between(earlier: Memory, later: Memory, share: float, at_s: float) -
     )
 
 
-def _between(earlier: Frame, later: Frame, share: float) -> list[Candidate]:
+def _between(earlier: Frame, later: Frame, share: float, settings: GuardSettings) -> list[Candidate]:
     """One who appears grows from nothing; one who vanishes keeps its last figure until then."""
     before = {c.key: c for c in earlier.candidates}
     after = {c.key: c for c in later.candidates}
@@ -99,5 +108,8 @@ def _between(earlier: Frame, later: Frame, share: float) -> list[Candidate]:
     for key, candidate in (after | before).items():
         from_mib = before[key].usage_mib if key in before else 0.0
         to_mib = after.get(key, candidate).usage_mib
-        blended.append(candidate._replace(usage_mib=from_mib + (to_mib - from_mib) * share))
+        protected = candidate.protected or is_named([candidate.name.partition(" (pid ")[0]], settings.protect)
+        blended.append(
+            candidate._replace(usage_mib=from_mib + (to_mib - from_mib) * share, protected=protected)
+        )
     return blended

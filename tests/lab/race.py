@@ -4,6 +4,7 @@ The scenario is staged once and saved, so every run begins from the same memory 
 """
 
 import argparse
+import collections
 import contextlib
 import json
 import os
@@ -31,10 +32,20 @@ def race(scenario, guards, saved, *, rate=None, seconds=None):
         staged.put(Path(__file__).with_name("trial.py"), _TRIAL[-1])
         staged.run([*_TRIAL, "--stage", scenario, ",".join(guards), *options])
         staged.save()
-        for guard in guards:
-            with staged.copy("race") as guest:
-                result = _referee(guest, [*_TRIAL, scenario, guard, *options], 180 + (seconds or 0))
-            yield {"scenario": scenario, "guard": guard, **result}
+        for guard, runs in collections.Counter(guards).items():
+            trial = [*_TRIAL, scenario, guard, *options]
+            with contextlib.ExitStack() as stack:
+                origin = staged
+                # Starting the agent takes longer than a race, so its repeats share one start.
+                if runs > 1 and guard != "none" and scenario in SCENARIOS[:6]:
+                    origin = stack.enter_context(staged.copy("started"))
+                    origin.run([*trial, "--start"])
+                    origin.save()
+                    trial.append("--started")
+                for _ in range(runs):
+                    with origin.copy("race") as guest:
+                        result = _referee(guest, trial, 300 + (seconds or 0))
+                    yield {"scenario": scenario, "guard": guard, **result}
 
 
 def _referee(guest, trial, deadline_s):

@@ -127,7 +127,7 @@ def start_guard(units):
         used, before = sum(field(cgroup / "cpu.stat", "usage_usec") for cgroup in cgroups), used
         if used - before < 200_000:
             break
-    time.sleep(1 + os.urandom(1)[0] / 256)  # a random phase against the guard's polling
+    time.sleep(1)
     for unit in units:
         sh("systemctl", "is-active", unit)
 
@@ -194,7 +194,12 @@ def stage(scenario, guards, rate):
         start_hog("culprit", "ready", "-w", "-a", mib(2), kind, mib(start), speed, mib(200))
 
 
-def race(scenario, units, seconds):
+def guard_said():
+    lines = Path("/run/spark-agent/guard/events").read_text().splitlines()
+    return [json.loads(line[9:])["message"] for line in lines if line[8:10] == " {"]
+
+
+def race(scenario, units, seconds, is_started):
     healthy = Hog("healthy")
     culprit = None if scenario.startswith("tight-") else Hog("culprit")
     grower = healthy if scenario == "tight-load" else culprit
@@ -212,7 +217,9 @@ def race(scenario, units, seconds):
     start_kib = field("/proc/meminfo", "MemAvailable")
     trace_signals()
     if units:
-        start_guard(units)
+        if not is_started:
+            start_guard(units)
+        time.sleep(os.urandom(1)[0] / 256)  # a random phase against the guard's polling
         names = processes()
         bystanders |= {pid: "guard:" + names[pid] for pid in pids_of(units) if pid in names}
 
@@ -268,6 +275,7 @@ def race(scenario, units, seconds):
         **{name + "_survived": pid in alive for name, pid in vital.items()},
         "fall_pct_per_s": round((high - 12) / fall, 1) if fall else None,
         "watched_s": span(began, end),
+        "guard_said": guard_said() if any(unit.startswith("spark-agent") for unit in units) else [],
     }
 
 
@@ -340,6 +348,8 @@ def main():
     parser.add_argument("scenario", choices=[*SCENARIOS, "idle", "kill-idle", "kill-pressure"])
     parser.add_argument("guard")
     parser.add_argument("--stage", action="store_true")
+    parser.add_argument("--start", action="store_true", help="only start the guard, on a staged guest")
+    parser.add_argument("--started", action="store_true", help="the guard is running already")
     parser.add_argument("--rate", type=float)
     parser.add_argument("--seconds", type=float)
     args = parser.parse_args()
@@ -350,6 +360,9 @@ def main():
             stage(args.scenario, args.guard, args.rate)
         except LookupError as error:
             raise SystemExit(f"trial: {error}") from None
+        return
+    if args.start:
+        start_guard(units_of(args.guard))
         return
     ctypes.CDLL(None).mlockall(1)  # MCL_CURRENT
     result = {"scenario": args.scenario, "guard": args.guard, "mem_mib": TOTAL_KIB // 1024}
@@ -363,7 +376,7 @@ def main():
             if args.scenario == "idle":
                 result |= idle(units, args.seconds or 15)
             else:
-                result |= race(args.scenario, units, args.seconds)
+                result |= race(args.scenario, units, args.seconds, args.started)
     except Exception as error:  # the host waits for a line, whatever happens
         result["error"] = repr(error)
     print(json.dumps(result), flush=True)

@@ -1,0 +1,83 @@
+"""What the guard's benchmarks and tests share: a real, confined guard, and a stand-in for meminfo."""
+
+import contextlib
+import math
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from spark_agent.host import guard_files
+from spark_agent.host.meminfo import kib, read_small
+from spark_agent.policy.thresholds import SPARK_TOTAL_MIB
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class StandIn:
+    """A Spark's meminfo, rewritten in place. What is not available counts as ordinary or as hidden memory."""
+
+    def __init__(self, path, available_mib):
+        self.path = str(path)
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT)
+        self.set(available_mib)
+
+    def set(self, available_mib, swap_used_mib=0, hidden_mib=0):
+        figures = {
+            "MemTotal": SPARK_TOTAL_MIB,
+            "MemFree": available_mib,
+            "MemAvailable": available_mib,
+            "Active": SPARK_TOTAL_MIB - available_mib - hidden_mib,
+            "Inactive": 0,
+            "Unevictable": 0,
+            "SwapTotal": 16383,
+            "SwapFree": 16383 - swap_used_mib,
+            "Slab": 0,
+            "KernelStack": 0,
+            "PageTables": 0,
+        }
+        lines = "".join(f"{name}: {round(mib * 1024):12} kB\n" for name, mib in figures.items())
+        os.pwrite(self._descriptor, lines.encode(), 0)
+
+
+def guard_command(*arguments):
+    """As the package starts it."""
+    launcher = f"import sys; sys.path.append({str(ROOT)!r}); from spark_agent.guard.main import main; main(sys.argv[1:])"
+    return [sys.executable, "-I", "-S", "-c", launcher, *map(str, arguments)]
+
+
+@contextlib.contextmanager
+def running_guard(paths, meminfo=None, **environment):
+    arguments = ["--parent", os.getpid(), *(["--meminfo", meminfo] if meminfo else [])]
+    guard = subprocess.Popen(
+        guard_command(*arguments), env={**os.environ, "SPARK_AGENT_HOME": paths.home, **environment}
+    )
+    try:
+        wait_for(lambda: (status := guard_files.read_status(paths)) and status.pid == guard.pid)
+        yield guard
+    finally:
+        guard.terminate()
+        guard.wait()
+
+
+def wait_for(condition, seconds=60, interval_s=0.01):
+    end_s = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > end_s:
+            raise TimeoutError(f"waited {seconds} s in vain at line {condition.__code__.co_firstlineno}")
+        time.sleep(interval_s)
+    return result
+
+
+def resident_mib(pid):
+    return kib(read_small(f"/proc/{pid}/status"), b"VmRSS") / 1024
+
+
+def cpu_s(pid):
+    """From the process's CPU clock, which is exact where /proc counts ticks."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def percentile(values, rank):
+    return sorted(values)[math.ceil(len(values) * rank / 100) - 1]

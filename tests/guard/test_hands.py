@@ -1,0 +1,66 @@
+"""Pausing real processes."""
+
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from benchmarks.guard_rig import guard_command, wait_for
+from spark_agent.guard.groups import Group
+from spark_agent.guard.hands import Hands
+from spark_agent.host import guard_files, processes
+from spark_agent.host.paths import under
+
+
+def is_stopped(pid):
+    return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+
+
+@pytest.fixture
+def paths(tmp_path):
+    os.makedirs(guard_files.guard_folder(under(str(tmp_path))))
+    return under(str(tmp_path))
+
+
+@pytest.fixture
+def group():
+    sleepers = [subprocess.Popen(["sleep", "300"]) for _ in range(2)]
+    group = Group("1", "process", "sleepers")
+    group.members = {sleeper.pid: processes.read_process(sleeper.pid) for sleeper in sleepers}
+    yield group
+    for sleeper in sleepers:
+        sleeper.kill()
+        sleeper.wait()
+
+
+def test_it_runs_only_during_its_slice(paths, group):
+    hands = Hands(paths)
+    hands.pause(group)
+    wait_for(lambda: not hands.in_flight(group))
+    assert all(map(is_stopped, group.members))
+    hands.begin_slices([group])
+    assert not any(map(is_stopped, group.members))
+    hands.end_slices()
+    wait_for(lambda: all(map(is_stopped, group.members)))
+    hands.release_all_but(())
+    assert not any(map(is_stopped, group.members))
+
+
+def test_what_a_dead_guard_paused_is_thawed_but_not_what_the_owner_did(paths, group):
+    owners, ours = group.members
+    os.kill(owners, signal.SIGSTOP)
+    wait_for(lambda: is_stopped(owners))
+    Hands(paths).pause(group)
+    wait_for(lambda: is_stopped(ours))
+    subprocess.run(guard_command("--thaw"), env={**os.environ, "SPARK_AGENT_HOME": paths.home}, check=True)
+    assert (is_stopped(owners), is_stopped(ours)) == (True, False)
+
+
+def test_a_pid_that_another_has_taken_is_not_signalled(group):
+    first, second = group.members.values()
+    processes.send(first.pid, first.started_s - 1, signal.SIGSTOP)
+    processes.send(second.pid, second.started_s, signal.SIGSTOP)
+    wait_for(lambda: is_stopped(second.pid))
+    assert not is_stopped(first.pid)
