@@ -66,10 +66,10 @@ groups:
           description: "Valid starts take up to 36. See what it waits for: spark-agent status {{ $labels.worker }}"
 
       - alert: SparkHostFault
-        expr: sum without (worker) (increase(spark_agent_incidents_total{cause="host-fault"}[10m])) > 0
+        expr: spark_agent_host_fault{outcome="fail"} == 1
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }}: a fault of the host"
+          summary: "{{ $labels.instance }}: the host's {{ $labels.check }} check fails"
           description: "For the evidence and the remedy: sudo spark-agent doctor"
 
       - alert: SparkSelftestFailed

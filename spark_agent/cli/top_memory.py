@@ -91,35 +91,41 @@ def bar(rows: Sequence[Row], floor_mib: int | None, width: int, *, coloured: boo
 
 
 def table(rows: Sequence[Row], width: int) -> list[Text]:
-    name_width = min(max(len(plain(row.share.name)) for row in rows), max(width - 61, 10))
+    name_width = min(max(len(plain(row.share.name)) for row in rows), max(width - 62, 10))
     headings = f"  {'NAME':{name_width}} {'STATE':9}{'MEMORY':>10}{'GPU':>10}{'CPU':>10}  TOKENS/S"
-    return [Text(headings, "bold"), *(_line(row, name_width) for row in rows)]
+    return [Text(headings, "bold"), *(_line(row, name_width, width) for row in rows)]
 
 
-def _line(row: Row, name_width: int) -> Text:
+def _line(row: Row, name_width: int, width: int) -> Text:
     share, worker = row.share, row.worker
     name = plain(share.name)
+    if len(name) > name_width:  # models' names differ at both ends
+        name = Text.assemble(name[: name_width - name_width // 3 - 1], "~", name[-(name_width // 3) :])
     name.truncate(name_width, overflow="crop", pad=True)
     state = worker["state"] if worker else "" if share.kind in _MARKS else share.kind
     sizes = [share.mib]
     if share.kind not in _MARKS:
         known = share.mib is not None and share.gpu_mib is not None
         sizes += [share.gpu_mib, max((share.mib or 0) - (share.gpu_mib or 0), 0) if known else None]
-    return Text.assemble(
+    line = Text.assemble(
         (row.mark, f"bold {row.colour}"),
         " ",
         name,
         (f" {state:9}", _STATE_COLOURS.get(state, "")),
         *(f"{'-' if mib is None else size_text(mib):>10}" for mib in sizes),
-        *(("  ", plain(work)) if worker and (work := _work(worker)) else ()),
     )
+    for number, fact in enumerate(_work(worker) if worker else ()):
+        if not number or line.cell_len + len(fact) + 2 <= width:
+            line += Text(", " if number else "  ") + plain(fact)
+    return line
 
 
-def _work(worker: View) -> str:
+def _work(worker: View) -> list[str]:
+    """The most telling first."""
     if progress := progress_text(worker):
-        return progress
+        return [progress]
     if worker["state"] == "held":
-        return str(worker["last_cause"] or "")
+        return [worker["last_cause"] or ""]
     rates = worker["rates"] or {}
     forms = {
         "decode_tok_s": "{:.1f} out",
@@ -129,4 +135,4 @@ def _work(worker: View) -> str:
         "kv_percent": "KV {:.0f}%",
     }
     shown = [form.format(rates[key]) for key, form in forms.items() if rates.get(key)]
-    return ", ".join(shown) or ("idle" if rates.get("running") == 0 else "")
+    return shown or (["idle"] if rates.get("running") == 0 else [])

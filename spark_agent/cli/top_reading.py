@@ -45,7 +45,7 @@ class Reading:
         free_mib = min(memory["free_mib"], memory["available_mib"])
         return [
             *users,
-            Share("kernel and the rest", "rest", max(rest_mib, 0)),
+            Share("system", "rest", max(rest_mib, 0)),
             Share("cache", "cache", memory["available_mib"] - free_mib),
             Share("free", "free", free_mib),
         ]

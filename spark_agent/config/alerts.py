@@ -16,7 +16,7 @@ class Alerts(Section):
     group_wait_s: Seconds = Field(10.0, alias="group_wait")
     """Wait this long after an alert, so that what follows from it arrives in the same message."""
     gap_s: Seconds = Field(60.0, alias="gap")
-    """Leave at least this long between two messages to one target. Alerts gather meanwhile."""
+    """Leave this long between two messages to one target. Alerts gather meanwhile."""
     mute: Annotated[tuple[Annotated[Topic, AnyCase], ...], BeforeValidator(_listed)] = ()
     """Topics not to send: host, hold, kill, selftest, failure, agent, memory, slowdown, recovery."""
     heartbeat_every_s: Seconds = Field(60.0, alias="heartbeat_every")

@@ -86,6 +86,7 @@ class Scrape:
         yield from self._machine(status["memory"])
         yield from self._workers(status["workers"])
         yield from self._guard(status["guard"])
+        yield from _host_faults(status.get("host", {}).get("faults", ()))
         yield from _selftest(status.get("selftest", {}))
         yield from _compaction(status.get("compaction", {}))
         yield from _alerts(status.get("alerts", {}).get("targets", ()))
@@ -137,6 +138,11 @@ class Scrape:
         yield _family("guard_events_total", "What the guard did or warned of.", events)
         kills = [({"rule": rule}, count) for rule, count in self.tally.kills().items()]
         yield _family("guard_kills_total", "The guard's kills.", kills)
+
+
+def _host_faults(faults: Iterable[View]) -> Iterator[Metric]:
+    rows = [({"check": fault["name"], "outcome": fault["outcome"]}, 1) for fault in faults]
+    yield _family("host_fault", "1 for each check of the host that fails or warns.", rows)
 
 
 def _selftest(view: View) -> Iterator[Metric]:

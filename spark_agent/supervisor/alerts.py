@@ -115,23 +115,26 @@ class AlertsDuty:
                 await self._changed.wait(_LONGEST_RETRY_S)
             wait_s = self._agent.settings.alerts.group_wait_s
             await asyncio.sleep(wait_s)
-            while not await self._send_next(name, url):
+            while (left := await self._send_next(name, url)) is None:
                 await asyncio.sleep(wait_s)
                 wait_s = min(2 * wait_s, _LONGEST_RETRY_S)
             settings = self._agent.settings.alerts
-            await asyncio.sleep(settings.gap_s - settings.group_wait_s)
+            if not left:  # a backlog must not keep the latest news waiting for hours
+                await asyncio.sleep(settings.gap_s - settings.group_wait_s)
 
-    async def _send_next(self, name: str, url: str) -> bool:
+    async def _send_next(self, name: str, url: str) -> int | None:
+        """How many alerts did not fit in the message, or None if it was not delivered."""
         if not (waiting := self._outbox.waiting(name)):
-            return True
+            return 0
         dropped, before = self._outbox.owed(name) - len(waiting), self._outbox.newest - len(waiting)
         message, count = compose(socket.gethostname(), waiting, dropped, time.time())
         problem = await delivery.send(url, message)
         self._note_try(name, problem)
-        if not problem:
-            self._outbox.mark_delivered(name, before + count)
-            self._save()
-        return not problem
+        if problem:
+            return None
+        self._outbox.mark_delivered(name, before + count)
+        self._save()
+        return len(waiting) - count
 
     async def _keep_beating(self, url: str) -> None:
         while True:

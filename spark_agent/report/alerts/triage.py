@@ -11,6 +11,8 @@ from spark_agent.report.redact import Redactor
 
 _LONGEST_TEXT = 900
 _DRILL_WORKER = re.compile(r"drill-[a-z-]+-[0-9a-f]{4}")
+# The self-test and the host checks have events of their own, which say more.
+_TOLD_ALREADY = re.compile(r"self-test failed| check failed: ")
 _Finding = tuple[Topic, str, str]  # topic, subject, headline
 
 
@@ -59,8 +61,8 @@ def _of_machine(level: str, event: Mapping[str, Any]) -> _Finding | None:
             return Topic.KILL, "", "the guard killed a program that is no worker"
         case "incident" if "went down without a shutdown" in event["event"]:
             return Topic.HOST, "", "back up after going down without a shutdown"
-        case "incident" if "self-test failed" in event["event"]:
-            return None  # the self-test's own event says more
+        case "incident" if _TOLD_ALREADY.search(event["event"]):
+            return None
         case "incident":
             return Topic.HOST, "", "host fault"
         case "host-fault":
