@@ -30,6 +30,7 @@ FILES = {
     "systemd": "usr/lib/systemd/system",
     "etc/agent.toml": "etc/spark-agent/agent.toml",
     "etc/examples": "usr/share/doc/spark-agent/examples",
+    "etc/monitoring": "usr/share/doc/spark-agent/monitoring",
     "README.md": "usr/share/doc/spark-agent/README.md",
     "docs": "usr/share/doc/spark-agent/docs",
 }

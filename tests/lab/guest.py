@@ -113,8 +113,11 @@ class Guest:
         _create_disk(self.dir / "swap", f"{swap_mib or memory_mib // 8}M")  # an eighth, as on a Spark
         return self.boot()
 
-    def resume(self, saved):
-        """Become a running copy of a saved guest. Its wall clock goes on from when it was saved."""
+    def resume(self, saved, *, preallocate=False):
+        """Become a running copy of a saved guest. Its wall clock goes on from when it was saved.
+
+        Taking all its memory at once keeps the host's page faults out of the guest's timings.
+        """
         if saved.name == self.name or not saved.is_saved:
             raise LabError(f"{saved.name} is not another, saved guest")
         self._empty()
@@ -122,14 +125,15 @@ class Guest:
         (self.dir / "origin").write_text(saved.name)
         for disk in "disk", "swap":
             _overlay(self.dir / disk, saved.dir / disk)
-        self._power_on("-incoming", "exec:cat " + shlex.quote(str(saved.dir / "memory")))
+        source = "exec:cat " + shlex.quote(str(saved.dir / "memory"))
+        self._power_on("-incoming", source, *["-mem-prealloc"] * preallocate)
         return self
 
-    def copy(self, stem="copy"):
+    def copy(self, stem="copy", *, preallocate=False):
         """A running copy of this saved guest, under a unique name."""
         guest = Guest.unique(stem)
         try:
-            return guest.resume(self)
+            return guest.resume(self, preallocate=preallocate)
         except BaseException:
             guest.remove()
             raise
@@ -266,9 +270,7 @@ class Guest:
         shape = json.loads((self.dir / "shape").read_text())
         line = [
             "qemu-system-x86_64", "-machine", "q35", "-nodefaults", "-display", "none",
-            "-accel", "tcg", "-cpu", "qemu64", "-smp", str(shape["cpus"]),
-            # Preallocation keeps the host's page faults out of the guest's timings.
-            "-m", str(shape["mem"]), "-mem-prealloc",
+            "-accel", "tcg", "-cpu", "qemu64", "-smp", str(shape["cpus"]), "-m", str(shape["mem"]),
             "-kernel", CACHE / "vmlinuz", "-initrd", CACHE / "initrd", "-append", _KERNEL_ARGUMENTS,
             "-drive", f"file={self.dir}/disk,if=virtio,format=qcow2",
             "-drive", f"file={self.dir}/swap,if=virtio,format=qcow2,cache=unsafe",
