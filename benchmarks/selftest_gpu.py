@@ -33,20 +33,21 @@ STALL = """extern "C" __global__ void gemm() { for (long long t = clock64(); clo
 
 
 def selftest(home, **environment):
-    """The result, the command's seconds, and the peak MiB of the test's process: resident, and on the GPU."""
+    """The result, the seconds taken, and samples of the test's process: when, MiB resident, MiB on GPU."""
     began = time.monotonic()
     command = psutil.Popen(
         [*COMMAND, "selftest", "--json"],
         env={**os.environ, "SPARK_AGENT_HOME": str(home), **environment},
         stdout=subprocess.PIPE,
     )
-    resident = on_gpu = 0
+    samples = []
     while command.poll() is None:
         with contextlib.suppress(psutil.Error):
-            resident = max(resident, sum(child.memory_info().rss for child in command.children()))
-        on_gpu = max(on_gpu, sum(process.usedGpuMemory or 0 for process in gpu_processes()))
-        time.sleep(0.02)
-    return json.load(command.stdout), time.monotonic() - began, resident >> 20, on_gpu >> 20
+            resident = sum(child.memory_info().rss for child in command.children())
+            on_gpu = sum(process.usedGpuMemory or 0 for process in gpu_processes())
+            samples.append((time.monotonic(), resident >> 20, on_gpu >> 20))
+        time.sleep(0.005)
+    return json.load(command.stdout), time.monotonic() - began, samples
 
 
 def gpu_processes():
@@ -66,8 +67,15 @@ def cost_and_speed(home):
         slowest_s <= 5,
         f"the command takes {statistics.median(run[1] for run in runs):.2f} s, {slowest_s:.2f} at most",
     )
-    resident, on_gpu = max(run[2] for run in runs), max(run[3] for run in runs)
-    yield resident + on_gpu <= 512, f"the test holds {resident} MiB resident and {on_gpu} MiB on the GPU"
+    # The driver makes a context at full size. Only then can the test give back the stacks that it never uses.
+    opening, working = [], []
+    for *_, samples in runs:
+        first_s = next(at_s for at_s, _, on_gpu in samples if on_gpu)
+        for at_s, *mib in samples:
+            (opening if at_s < first_s + 0.25 else working).append(mib)
+    for when, samples in ("making its context", opening), ("at work", working):
+        resident, on_gpu = max(samples, key=sum)
+        yield resident + on_gpu <= 512, f"{when}, it holds {resident} MiB resident and {on_gpu} on the GPU"
     for speed in (result["speed"] for result in results):
         share = speed["read_gb_s"] / speed["copy_gb_s"]
         yield abs(share - 1) <= 0.1, f"reading is {share:.1%} of the driver's copy: {speed}"
@@ -77,9 +85,7 @@ def under_the_agent(home):
     """The worker notes when it starts."""
     environment = {**os.environ, "SPARK_AGENT_HOME": str(home)}
     worker = ["sh", "-c", f"date +%s.%N > {home}/started; exec sleep 600"]
-    with subprocess.Popen(
-        [*COMMAND, "run", "--", *worker], env=environment, stderr=subprocess.DEVNULL
-    ) as agent:
+    with subprocess.Popen([*COMMAND, "run", "--", *worker], env=environment) as agent:
         try:
             for _ in range(600):
                 time.sleep(0.1)

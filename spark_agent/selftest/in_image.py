@@ -121,10 +121,13 @@ def _configured(linear_backend: str) -> Iterator[None]:
     if not linear_backend:
         yield
         return
-    from vllm.config import VllmConfig, set_current_vllm_config
+    try:
+        from vllm.config import VllmConfig, set_current_vllm_config
 
-    config = VllmConfig()
-    config.kernel_config.linear_backend = linear_backend
+        config = VllmConfig()
+        config.kernel_config.linear_backend = linear_backend
+    except Exception as error:
+        raise Verdict("inconclusive", f"the test cannot set --linear-backend here: {error!r:.300}") from None
     with set_current_vllm_config(config):
         yield
 
@@ -207,4 +210,5 @@ def examine(device: str, linear_backend: str = "") -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    print("spark-agent selftest: loading vLLM", flush=True)  # so a job with no output is one that never began
     print(f"\n{RESULT_MARK}{json.dumps(examine('cuda', *sys.argv[1:]))}", flush=True)

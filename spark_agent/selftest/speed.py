@@ -21,9 +21,10 @@ _ONES, _UNIT_SCALES = 0x22222222, 0x38383838
 _LEAST_LOAD_S = 0.015
 _MOST_ROUNDS = 2**17  # the sums stay under 2^24, and so exact
 
-_READ_BLOCKS_AN_SM, _READ_THREADS = 16, 256
+_READ_BLOCKS_AN_SM, _READ_THREADS = 4, 256
 _READS_A_TIMING = 40
-_TIMES_L2, _MOST_READ_MIB = 5, 256
+# The cache must not help: this is five times a GB10's L2. On an H200, twice was enough.
+_TIMES_L2, _MOST_READ_MIB = 5, 120
 _FILL_FACTOR = 0x9E3779B1
 
 
