@@ -41,7 +41,7 @@ class Hit:
     line: str
     signature: Signature
     values: dict[str, str]
-    sure: bool  # in the engine's own voice
+    voice: Voice
 
     @property
     def summary(self) -> str:
@@ -53,7 +53,7 @@ class Hit:
 
     @property
     def proves_death(self) -> bool:
-        return self.sure and self.signature.effect is Effect.FATAL
+        return self.voice in (Voice.OWN, Voice.CHATTER) and self.signature.effect is Effect.FATAL
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Matcher:
             any_level = signature.any_level or signature.effect in (Effect.STOP, Effect.WARN, Effect.REFUSAL)
             if voice is not Voice.ECHO and (voice is not Voice.CHATTER or any_level):
                 last_row = row
-                yield Hit(row, lines[row], signature, values, sure=voice is not Voice.QUOTED)
+                yield Hit(row, lines[row], signature, values, voice)
 
 
 def diagnose(lines: Sequence[str], matcher: Matcher, *, was_ready: bool = False) -> Finding | None:
@@ -101,6 +101,8 @@ def diagnose(lines: Sequence[str], matcher: Matcher, *, was_ready: bool = False)
             if hit.signature.effect in (Effect.EXPLAIN, Effect.FATAL, Effect.PROBE)
             and (hit.row < stop or hit.signature.start_only)
         ]
+        if all(hit.voice is Voice.PERHAPS_ECHO for hit in errors):
+            errors = []
         death = next((hit for hit in errors if hit.proves_death), None)
         if death is None and end < len(lines):
             continue

@@ -60,7 +60,10 @@ class Vllm(Engine):
             prefix_queries=page.total("prefix_cache_queries_total"),
             accepted_drafts=accepted,
             drafts=page.total("spec_decode_num_draft_tokens_total"),
-            completed=page.total("request_success_total"),
+            # Clients that give up on a frozen engine are counted there too.
+            completed=add(
+                *(page.total("request_success_total", f'reason="{why}"') for why in ("stop", "length"))
+            ),
             prompt_tokens=prompt_tokens,
             decode_s=page.total("inter_token_latency_seconds_sum"),
             # One gap is one step, which yields a token and the accepted drafts.

@@ -17,7 +17,8 @@ _ECHO = re.compile(
     re.IGNORECASE,
 )
 _OWN_QUOTE = re.compile(r'\b(?:error|err|msg)="[^"]*$')
-_OPEN_QUOTE = re.compile(r"(?<!\w)['`][^'`]*$")
+_OPEN_QUOTE = re.compile(r"(?<!\w)'[^']*$")
+_OPEN_BACKTICK = re.compile(r"\bmodel `[^`]*$")  # vLLM repeats the name that a client asked for
 _STAMP = re.compile(r"\d\d:\d\d:\d\d|^ds4(?:-server)?: ")
 _SOURCE = re.compile(r'(?:^|\s)(?:raise |except |File "|logger\.\w+\(|f")')
 _STAMP_WIDTH = 100
@@ -28,12 +29,13 @@ class Voice(Enum):
     OWN = auto()
     CHATTER = auto()  # its own, but below the level of an error
     QUOTED = auto()  # perhaps its own: it can explain a death, but cannot prove one
+    PERHAPS_ECHO = auto()  # it counts only beside other errors
     ECHO = auto()  # a prompt, a reply or source code
 
 
 def voice_of(lines: Sequence[str], row: int, column: int) -> Voice:
     head = lines[row][:column]
-    if _ECHO.search(head) or _SOURCE.search(head):
+    if _ECHO.search(head) or _SOURCE.search(head) or _OPEN_BACKTICK.search(head):
         return Voice.ECHO
     quoted = not _OWN_QUOTE.search(head) and _in_quotes(head)
     if levels := list(_LEVEL.finditer(head)):
@@ -42,7 +44,7 @@ def voice_of(lines: Sequence[str], row: int, column: int) -> Voice:
         if (level[1] or level[2] or level[3])[0] in _QUIET:
             return Voice.ECHO if quoted else Voice.CHATTER
     if not _STAMP.search(head, 0, _STAMP_WIDTH) and _continues_an_echo(lines, row):
-        return Voice.QUOTED
+        return Voice.PERHAPS_ECHO
     return Voice.QUOTED if quoted else Voice.OWN
 
 

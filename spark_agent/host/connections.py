@@ -1,13 +1,15 @@
-"""Who is connected to a server."""
+"""The sockets that processes hold. Far cheaper than /proc/net/tcp, which walks the kernel's whole table."""
 
 import contextlib
+import os
+from collections.abc import Iterable
 
-_ESTABLISHED = "01"
 
-
-def clients_of(pid: int, port: int) -> set[str]:
-    """The far ends of the open IPv4 connections to a port, in that process's own network."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/net/tcp") as table:
-        rows = (line.split() for line in table if f":{port:04X} " in line)
-        return {row[2] for row in rows if row[1].endswith(f":{port:04X}") and row[3] == _ESTABLISHED}
-    return set()
+def open_sockets(pids: Iterable[int]) -> set[str]:
+    found = set()
+    for pid in pids:
+        with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+            for descriptor in descriptors:
+                with contextlib.suppress(OSError):
+                    found.add(os.readlink(descriptor))
+    return {target for target in found if target.startswith("socket:")}

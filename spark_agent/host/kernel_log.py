@@ -1,5 +1,6 @@
-"""The GPU errors (Xids) and OOM kills that the kernel has logged lately."""
+"""The kernel's log, and the GPU errors (Xids) and OOM kills in it."""
 
+import contextlib
 import os
 import re
 import time
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 _XID = re.compile(r"NVRM: Xid \([^)]*\): (\d+),(?: pid=(\d+))?")
 _OOM_KILL = re.compile(r"[Oo]ut of memory.*: Killed process (\d+)")
+_RECORD = re.compile(r"^\d+,\d+,(\d+),[^;]*;(.*)", re.MULTILINE)
 _LONGEST_RECORD = 8192
 
 
@@ -25,32 +27,36 @@ def parse_event(line: str) -> KernelEvent | None:
     return None
 
 
-def recent_events(within_s: float, device: str = "/dev/kmsg") -> list[KernelEvent]:
-    """Empty where the log may not be read."""
-    since_us = (time.monotonic() - within_s) * 1e6
-    events = []
-    for record in _records(device):
-        header, _, message = record.partition(";")
-        if (event := parse_event(message)) and int(header.split(",")[2]) >= since_us:
-            events.append(event)
-    return events
+class KernelLog:
+    """Every line of this boot, then new ones as `fileno()` turns readable. May raise OSError."""
 
+    def __init__(self, device: str = "/dev/kmsg") -> None:
+        self._descriptor = os.open(device, os.O_RDONLY | os.O_NONBLOCK)
 
-def _records(device: str) -> Iterator[str]:
-    try:
-        descriptor = os.open(device, os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        return
-    try:
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def read(self) -> Iterator[tuple[float, str]]:
+        """The unread lines, each with its seconds since boot. It never blocks."""
         while True:
             try:
-                data = os.read(descriptor, _LONGEST_RECORD)
+                data = os.read(self._descriptor, _LONGEST_RECORD)
             except BrokenPipeError:  # overwritten while we read; the next read goes on
                 continue
             except OSError:
                 return
             if not data:
                 return
-            yield from (line for line in data.decode(errors="replace").splitlines() if line[:1].isdigit())
-    finally:
-        os.close(descriptor)
+            for record in _RECORD.finditer(data.decode(errors="replace")):
+                yield int(record[1]) / 1e6, record[2]
+
+
+def recent_events(within_s: float, device: str = "/dev/kmsg") -> list[KernelEvent]:
+    """Empty where the log may not be read."""
+    since_s = time.monotonic() - within_s
+    with contextlib.suppress(OSError), contextlib.closing(KernelLog(device)) as log:
+        return [event for at_s, line in log.read() if at_s >= since_s and (event := parse_event(line))]
+    return []

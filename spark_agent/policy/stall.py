@@ -77,8 +77,11 @@ def judge(
     watch = replace(watch, suspect_since_s=None)
     if errors and look.probe is not Probe.DECLINED:
         return watch, Verdict.SUSPECT
-    overdue = idle_probes and now_s - watch.checked_s >= min(stall_after_s / 2, _LONGEST_UNPROBED_S)
-    return replace(watch, errors=0), Verdict.PROBE if watch.in_doubt or overdue else Verdict.WELL
+    overdue = idle_probes and now_s - watch.checked_s >= min(stall_after_s / 4, _LONGEST_UNPROBED_S)
+    if not (watch.in_doubt or overdue):
+        return replace(watch, errors=0), Verdict.WELL
+    since_s = now_s if watch.waiting_since_s is None else watch.waiting_since_s  # the probe is work too
+    return replace(watch, errors=0, waiting_since_s=since_s), Verdict.PROBE
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Servers that stand in for engines that cannot run here. Each is a script: python tests/fakes/NAME.py --port N"""
+"""Stand-ins for engines. Each is a script: python tests/fakes/NAME.py --port N"""

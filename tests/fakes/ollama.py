@@ -8,9 +8,7 @@ class Ollama(Fake):
 
     def listening(self):
         address = f"127.0.0.1:{self.options.port}"
-        self.log(
-            f'time=2026-12-25T05:15:58Z level=INFO source=routes.go:1 msg="Listening on {address} (version 0)"'
-        )
+        self.log(f'time=2026-12-25T05:15:58Z level=INFO msg="Listening on {address} (version 0)"')
 
     def get(self, path):
         loaded = [{"name": self.model}] if self.asked else []

@@ -11,7 +11,7 @@ class Vllm(Fake):
     stuck_at_percent = None
     shard_s = 0.0
     kv_use = 0.0
-    chunks = 0
+    prefilling = False
 
     def load(self):
         self.log(
@@ -32,21 +32,16 @@ class Vllm(Fake):
         self.log("(APIServer pid=6) INFO:     Application startup complete.")
 
     def stopping(self):
-        self.log(
-            "(APIServer pid=6) INFO 12-25 05:21:37 [launcher.py:114] [shutdown] API server: shutdown triggered"
-        )
-        self.log(
-            "(APIServer pid=6) ERROR 12-25 05:21:37 [async_llm.py:744] vllm.v1.engine.exceptions.EngineDeadError"
-        )
+        self.log("(APIServer pid=6) INFO 12-25 05:21:37 [shutdown] API server: shutdown triggered")
+        self.log("(APIServer pid=6) ERROR 12-25 05:21:37 vllm.v1.engine.exceptions.EngineDeadError")
 
     def admit(self):
         self.await_thaw()
         super().admit()
 
     def before_prefill(self, tokens):
-        """A long prefill moves nothing but the KV use."""
-        while self.chunks:
-            self.kv_use += 1e-6
+        """A long prefill moves nothing but `kv_use`, which the test sets."""
+        while self.prefilling:
             time.sleep(0.05)
 
     def get(self, path):
@@ -58,9 +53,9 @@ class Vllm(Fake):
                 "kv_cache_usage_perc": self.kv_use,
                 "prompt_tokens_total": self.prefilled,
                 "generation_tokens_total": self.decoded,
-                "request_success_total": self.completed,
+                'request_success_total{finished_reason="length"}': self.completed,
             }
-            return metrics_page("vllm:", {f'{name}{{engine="0"}}': value for name, value in samples.items()})
+            return metrics_page("vllm:", samples)
         return {"/health": (200, ""), "/v1/models": self.models()}.get(path)
 
 

@@ -35,6 +35,11 @@ def from_exit(exit_code: int | None, last_lines: Sequence[str], *, was_ready: bo
     return Diagnosis(cause, f"it {how}{when}", shown, "Its log names no known cause: read its last lines.")
 
 
+def stopped_from_outside(line: str) -> Diagnosis:
+    remedy = "Look for earlyoom, or a script that sends SIGTERM. To stop a worker, use spark-agent stop."
+    return Diagnosis(Cause.ENGINE_DEATH, "something else told it to stop", evidence([line]), remedy)
+
+
 def _signal_name(exit_code: int | None) -> str | None:
     """Docker and shells add 128."""
     if exit_code is None or 0 <= exit_code <= 128:

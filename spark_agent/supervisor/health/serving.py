@@ -4,7 +4,7 @@ import asyncio
 import time
 from dataclasses import replace
 
-from spark_agent.host.connections import clients_of
+from spark_agent.host.connections import open_sockets
 from spark_agent.host.gpu_vitals import read_vitals
 from spark_agent.model.activity import Counters
 from spark_agent.model.causes import Cause, Diagnosis
@@ -45,27 +45,33 @@ class Serving:
         self._outcome: Outcome | None = None
         self._counters: Counters | None = None
         self._answered = True
-        self._clients: set[str] = set()
+        self._sockets: set[str] = set()
+        self._standing_sockets = open_sockets(run.context.pids()) if run.engine.marks.begun else set()
         self._suspect = False
         self._refusals = Refusals()
         self._looked_s = self._worked_s = run.now_s()
         self._computed_s = -run.stall_after_s
         self._watch = Watch(self._looked_s)
+        run.log.take_news()  # of its start, or from before we adopted it
+        run.meter.sample(run.context.pids())
 
     async def watch(self) -> None:
         """Returns once it has reported a failure."""
-        run = self._run
-        run.log.take_news()  # of its start, or from before we adopted it
-        run.meter.sample(run.context.pids())
         try:
-            while not run.over:
+            while not self._run.over:
                 began_s = time.monotonic()
-                await self._act(await self._look())
+                await self.step()
                 await asyncio.sleep(max(self._next_look_s() - (time.monotonic() - began_s), 0.05))
         finally:
-            for task in self._reading, self._probe:
-                if task:
-                    task.cancel()
+            self.cancel()
+
+    def cancel(self) -> None:
+        for task in self._reading, self._probe:
+            if task:
+                task.cancel()
+
+    async def step(self) -> None:
+        await self._act(await self._look())
 
     def _next_look_s(self) -> float:
         if self._suspect:
@@ -91,9 +97,10 @@ class Serving:
         probe = self._probe_state()
         fresh = await self._read()
         before = self._counters or fresh or Counters()
+        if fresh is None and self._counters and self._answered:
+            # trtllm says nothing between iterations, so its last word is stale. The idle probe covers for it.
+            self._counters = replace(self._counters, running=0, waiting=0)
         after = self._counters = fresh or self._counters
-        if fresh is None and probe is Probe.ANSWERED:
-            after = self._counters = None  # trtllm says nothing once idle, so its last word is stale
         counters = after or Counters()
         news = run.log.take_news()
         now_s = run.now_s()
@@ -105,10 +112,10 @@ class Serving:
         pending = counters.pending > 0 if after else self._has_work_in_hand(probe)
         knows_load = after is not None or bool(run.engine.marks.begun)
         busy = pending or ((advanced or completed) and probe is Probe.NONE)
-        if busy or (not knows_load and self._computed_s == now_s and probe is Probe.NONE):
+        if busy or (fresh is None and self._computed_s == now_s and probe is Probe.NONE):
             self._worked_s = now_s
         self.idle = not busy if knows_load else None
-        await self.speedometer.update(now_s, fresh, news, busy=busy if knows_load else None)
+        await self.speedometer.update(now_s, after, news, busy=busy if knows_load else None)
         decoded = bool(growth(before.decoded_tokens, counters.decoded_tokens))
         refused = news.refusals or int(growth(before.refused, counters.refused) or 0)
         self._count_refusals(news, refused, worked=completed or decoded or (advanced and pending))
@@ -129,13 +136,12 @@ class Serving:
         run = self._run
         if probe is Probe.ANSWERED:
             run.log.prompt_tokens = None  # the end of that request was never logged
+            self._standing_sockets = set(self._sockets)  # our probe came after them, so they wait for nothing
         if not run.log.tells_of_requests or run.log.prompt_tokens is not None:
             return run.log.prompt_tokens is not None
         # It closes each connection with its reply, so one that stays is a request that waits.
-        port = run.engine.address(run.worker.command, run.context.environment)[1] or 0
-        clients = {client for pid in run.context.pids()[:1] for client in clients_of(pid, port)}
-        waiting, self._clients = clients & self._clients, clients
-        return bool(waiting)
+        before, self._sockets = self._sockets, open_sockets(run.context.pids())
+        return bool(before & self._sockets - self._standing_sockets)
 
     def _probe_state(self) -> Probe:
         if self._probe is None:
