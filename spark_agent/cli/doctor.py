@@ -1,0 +1,113 @@
+import contextlib
+import difflib
+import shutil
+import sys
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import click
+
+from spark_agent.cli import client
+from spark_agent.cli.output import json_option, paint, say_json
+from spark_agent.host.paths import for_client
+from spark_agent.model.errors import AgentError, BadInput
+from spark_agent.report.redact import Redactor
+
+Row = dict[str, str | list[str]]
+PATIENCE_S = 2.0  # with Python's start, under 3 s
+_COLOURS = {"fail": "red", "warn": "yellow", "pass": "green"}
+_INDENT = 6
+
+
+@click.command("doctor")
+@click.argument("names", nargs=-1, metavar="[CHECK]...")
+@click.option("-a", "--all", "in_full", is_flag=True, help="Also show each check that passed or was skipped.")
+@click.option(
+    "--timeout",
+    "patience_s",
+    type=click.FloatRange(0.1, 600),
+    default=PATIENCE_S,
+    show_default=True,
+    help="Seconds to wait for the driver, Docker and the journal.",
+)
+@json_option
+def command(names: tuple[str, ...], in_full: bool, patience_s: float, as_json: bool) -> None:
+    """Check the host for known faults. It needs no agent, and changes nothing."""
+    rows = examined(names, patience_s)
+    if as_json:
+        say_json({"checks": rows})
+    else:
+        click.echo("\n".join(lines(rows, in_full=in_full or bool(names))))
+    sys.exit(any(row["outcome"] == "fail" for row in rows))
+
+
+def examined(names: Sequence[str], patience_s: float) -> list[Row]:
+    """Failures first."""
+    from spark_agent import doctor
+    from spark_agent.doctor.check import Outcome
+    from spark_agent.doctor.machine import Machine
+
+    for name in names:
+        if name not in doctor.CHECKS:
+            close = difflib.get_close_matches(name, doctor.CHECKS, 1)
+            fix = f"Did you mean {close[0]}?" if close else f"The checks are: {', '.join(doctor.CHECKS)}."
+            raise BadInput(f"There is no check named {name!r}. {fix}")
+    redact = Redactor(()).redact
+    rows: list[Row] = [
+        {
+            "name": name,
+            "outcome": finding.outcome.value,
+            "detail": redact(finding.detail),
+            "remedy": redact(finding.remedy),
+            "evidence": list(map(redact, finding.evidence)),
+        }
+        for name, finding in doctor.examine(Machine(for_client(), patience_s), names or doctor.CHECKS).items()
+    ]
+    _add_what_the_agent_sees(rows)
+    return sorted(rows, key=lambda row: list(Outcome).index(Outcome(str(row["outcome"]))))
+
+
+def _add_what_the_agent_sees(rows: list[Row]) -> None:
+    """It is root, and has watched the GPU under load."""
+    with contextlib.suppress(AgentError):
+        faults = {
+            fault["name"]: fault for fault in client.call("status", 0.3).get("host", {}).get("faults", ())
+        }
+        for row in rows:
+            if row["outcome"] == "skipped" and (fault := faults.get(row["name"])):
+                row |= fault | {"detail": f"{fault['detail']} (as the agent saw it)"}
+
+
+def lines(rows: list[Row], *, in_full: bool) -> Iterator[str]:
+    for row in rows:
+        outcome = str(row["outcome"])
+        label = paint(outcome.upper()[:4].ljust(_INDENT), _COLOURS.get(outcome), bold=outcome == "fail")
+        is_fault = outcome in ("fail", "warn")
+        if is_fault or in_full:
+            first, *rest = _wrapped(f"{row['name']}: {row['detail']}{'.' * is_fault}")
+            yield from (label + first[_INDENT:], *rest)
+        if is_fault:
+            yield from (paint(f"{' ' * _INDENT}| {line}") for line in row["evidence"])
+            yield from _wrapped(str(row["remedy"]))
+            yield ""
+    counts = Counter(row["outcome"] for row in rows)
+    words = {"fail": "failed", "warn": "warned", "pass": "passed", "skipped": "skipped"}
+    tally = ", ".join(f"{counts[outcome]} {word}" for outcome, word in words.items() if counts[outcome])
+    verdict = "" if counts["fail"] or counts["warn"] else "No fault found: "
+    yield f"{verdict}{tally}." + ("" if in_full else " To see each: spark-agent doctor --all")
+    for why, advice in ("needs root", "Run it with sudo"), ("in time", "Run it with --timeout 30"):
+        if unseen := [str(r["name"]) for r in rows if r["outcome"] == "skipped" and why in r["detail"]]:
+            yield from (line.lstrip() for line in _wrapped(f"{advice} to check {', '.join(unseen)}."))
+
+
+def _wrapped(text: str) -> list[str]:
+    width, margin = max(shutil.get_terminal_size((110, 24)).columns, 40), " " * _INDENT
+    return textwrap.wrap(
+        paint(text),
+        width,
+        initial_indent=margin,
+        subsequent_indent=margin,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

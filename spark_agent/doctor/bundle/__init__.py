@@ -1,0 +1,1 @@
+"""The parts of a bundle, made fit for a public forum."""
