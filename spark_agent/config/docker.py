@@ -18,6 +18,10 @@ def _like(pattern: str, example: str) -> AfterValidator:
 
 
 Volume = Annotated[str, _like(r"(/[^:]*|\w[\w.-]*):/[^:]*(:[\w,]+)?", "/home/me/models:/models:ro")]
+HostPath = Annotated[str, _like(r"/.*[^/]", "/home/me/spark-vllm-docker/mods/fix-template")]
+Tmpfs = Annotated[str, _like(r"/[^:]*(:.*)?", "/tmp:size=1g")]
+Sysctl = Annotated[str, _like(r"[\w./-]+=.*", "net.core.somaxconn=1024")]
+ExtraHost = Annotated[str, _like(r"[\w.-]+[:=].+", "spark2:192.0.2.2")]
 Device = Annotated[str, _like(r"/[^:]+(:/[^:]+)?(:[rwm]+)?", "/dev/infiniband")]
 Port = Annotated[str, _like(r"([\d.]+:)?\d+:\d+(/(tcp|udp))?", "127.0.0.1:8000:8000")]
 Ulimit = Annotated[str, _like(r"[a-z]+=-?\d+(:-?\d+)?", "memlock=-1:-1")]
@@ -48,3 +52,43 @@ class Docker(Section):
     """As for `docker run --security-opt`."""
     privileged: bool = False
     """As `docker run --privileged`."""
+    mods: tuple[HostPath, ...] = ()
+    """Folders or zip files on the host. Each one's `run.sh` runs as root in the container, at every start."""
+    pre_exec: tuple[str, ...] = ()
+    """Shell lines that run as root in the container at every start, before the mods."""
+    memory_mib: SizeMib | None = Field(None, alias="memory")
+    """As `docker run --memory`. It does not count GPU memory; `memory.limit` does."""
+    memory_swap_mib: SizeMib | None = Field(None, alias="memory_swap")
+    """As `docker run --memory-swap`."""
+    pids_limit: int | None = None
+    """As `docker run --pids-limit`."""
+    cpus: float | None = Field(None, ge=0, le=4096)
+    """As `docker run --cpus`."""
+    cpuset_cpus: str = ""
+    """As `docker run --cpuset-cpus`."""
+    cap_drop: tuple[str, ...] = ()
+    """Capabilities to take away."""
+    group_add: tuple[str, ...] = ()
+    """Further groups of its user."""
+    device_cgroup_rules: tuple[str, ...] = ()
+    """As for `docker run --device-cgroup-rule`."""
+    tmpfs: tuple[Tmpfs, ...] = ()
+    """As for `docker run --tmpfs`."""
+    read_only: bool = False
+    """As `docker run --read-only`."""
+    init: bool = False
+    """As `docker run --init`."""
+    pid: str = ""
+    """As `docker run --pid`."""
+    uts: str = ""
+    """As `docker run --uts`."""
+    hostname: str = ""
+    """As `docker run --hostname`."""
+    extra_hosts: tuple[ExtraHost, ...] = ()
+    """As for `docker run --add-host`."""
+    dns: tuple[str, ...] = ()
+    """As for `docker run --dns`."""
+    sysctls: tuple[Sysctl, ...] = ()
+    """As for `docker run --sysctl`."""
+    labels: tuple[str, ...] = ()
+    """As for `docker run --label`."""

@@ -1,7 +1,8 @@
 """A worker as Docker's API wants it described."""
 
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,9 @@ def container_config(
     config: dict[str, Any] = {
         "Image": image,
         "Env": [f"{name}={value}" for name, value in {"PYTHONUNBUFFERED": "1", **file.environment}.items()],
-        "Labels": {WORKER_LABEL: file.name, RUN_LABEL: run_id},
+        "Labels": {**_pairs(docker.labels, "="), WORKER_LABEL: file.name, RUN_LABEL: run_id},
         "User": worker.user or "",
+        "Hostname": docker.hostname,
         "WorkingDir": worker.workdir or "",
         "StopTimeout": round(worker.stop_timeout_s),
         "ExposedPorts": {port: {} for port in bindings},
@@ -56,6 +58,22 @@ def container_config(
             "CapAdd": list(docker.cap_add),
             "SecurityOpt": list(docker.security_opt),
             "Privileged": docker.privileged,
+            "Memory": (docker.memory_mib or 0) * 2**20,
+            "MemorySwap": (docker.memory_swap_mib or 0) * 2**20,
+            "PidsLimit": docker.pids_limit,
+            "NanoCpus": round((docker.cpus or 0) * 1e9),
+            "CpusetCpus": docker.cpuset_cpus,
+            "CapDrop": list(docker.cap_drop),
+            "GroupAdd": list(docker.group_add),
+            "DeviceCgroupRules": list(docker.device_cgroup_rules),
+            "Tmpfs": _pairs(docker.tmpfs, ":"),
+            "ReadonlyRootfs": docker.read_only,
+            "Init": docker.init or None,
+            "PidMode": docker.pid,
+            "UTSMode": docker.uts,
+            "ExtraHosts": [re.sub("[:=]", ":", entry, count=1) for entry in docker.extra_hosts],
+            "Dns": list(docker.dns),
+            "Sysctls": _pairs(docker.sysctls, "="),
         },
     }
     if worker.command and (docker.keep_entrypoint or worker.command[0].startswith("-")):
@@ -63,6 +81,10 @@ def container_config(
     elif worker.command:
         config |= {"Entrypoint": [worker.command[0]], "Cmd": list(worker.command[1:])}
     return config
+
+
+def _pairs(entries: Iterable[str], separator: str) -> dict[str, str]:
+    return {name: value for name, _, value in (entry.partition(separator) for entry in entries)}
 
 
 def _device(spec: str) -> dict[str, str]:

@@ -1,11 +1,9 @@
 """Workers as labelled containers."""
 
-import asyncio
 import contextlib
 import hashlib
 import re
 import signal
-import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -20,8 +18,9 @@ from spark_agent.runtimes import cgroup, docker_images
 from spark_agent.runtimes.base import CannotLaunch, Instance, Progress, Unavailable, send_signal
 from spark_agent.runtimes.container_config import RUN_LABEL, container_config, gpu_access
 from spark_agent.runtimes.docker_api import NOT_FOUND, DockerApi
+from spark_agent.runtimes.docker_log import follow_log
+from spark_agent.runtimes.preparation import prepared
 
-_RECENT_LINES = 1000
 # Docker's words for mistakes in the worker file. Anything else may pass.
 _BAD_CONFIG = re.compile(
     r"(?i)executable file not found|no such file or directory|permission denied|invalid|unable to find user"
@@ -43,7 +42,6 @@ class Container(Instance):
         self._api, self._id = api, facts["Id"]
         pid = facts["State"]["Pid"]
         super().__init__(facts["Config"]["Labels"][RUN_LABEL], pid, cgroup.around(pid, self._id))
-        self._complete = False
 
     def _members(self) -> list[int]:
         if self.cgroup or not self.alive:
@@ -74,23 +72,11 @@ class Container(Instance):
             async with self._api(10) as docker:
                 await docker.containers.container(self._id).kill(signal=name)
 
-    async def output(self) -> AsyncIterator[str]:
-        window: dict[str, Any] = {"tail": _RECENT_LINES}
-        while True:
-            last_round = not self.alive
-            with contextlib.suppress(Unavailable, DockerError, UnicodeError):
-                async with self._api(None) as docker:
-                    container = docker.containers.container(self._id)
-                    async for text in container.log(stdout=True, stderr=True, follow=True, **window):
-                        yield text
-            if last_round or self._complete or not self.alive:
-                return
-            # With live-restore, Docker can restart under a running container.
-            window = {"since": f"{time.time():.6f}"}
-            await asyncio.sleep(1)
+    def output(self) -> AsyncIterator[str]:
+        return follow_log(self._api, self._id, {}, self)
 
     def output_complete(self) -> None:
-        self._complete = True
+        """Docker ends the log by itself."""
 
     async def exit_code(self) -> int | None:
         try:
@@ -155,6 +141,9 @@ class DockerRuntime:
             async with self.api() as docker:
                 gpu = gpu_access(await docker.system.info())
                 config = container_config(file, run_id, image_id or file.worker.image or "", gpu)
+                if file.worker.docker.mods or file.worker.docker.pre_exec:
+                    image = await docker.images.inspect(config["Image"])
+                    config = prepared(config, file.worker.docker, image.get("Config") or {})
                 container = await docker.containers.create(config, name=f"{self._prefix}-{file.name}")
                 await container.start()
                 return Container(self.api, await container.show())

@@ -1,0 +1,159 @@
+"""What `add` does with a draft: show it, or save it and start the worker."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from spark_agent.cli import add_input, client
+from spark_agent.cli.output import say, say_json, say_problems
+from spark_agent.config import advice, load
+from spark_agent.config.importers.draft import Draft
+from spark_agent.config.importers.report import report_of
+from spark_agent.config.importers.request import Request, current_owner
+from spark_agent.config.importers.save import make_folders, save
+from spark_agent.config.peers import load_peers
+from spark_agent.config.worker import NAME
+from spark_agent.host.paths import Paths, for_client
+from spark_agent.host.ports import port_holder, port_is_taken
+from spark_agent.model.errors import BadInput, NoAgent
+from spark_agent.runtimes import docker_survey, originals
+from spark_agent.runtimes.originals import Original
+
+
+def add(
+    name: str,
+    words: tuple[str, ...],
+    path: str | None,
+    container: str | None,
+    settings: Sequence[str],
+    variables: Sequence[str],
+    env_files: Sequence[str],
+    take_over: bool,
+    replace: bool,
+    dry_run: bool,
+    as_json: bool,
+    **choices: Any,
+) -> None:
+    if not NAME.fullmatch(name):
+        raise BadInput(f"{name!r} cannot name a worker: a name is up to 63 letters, digits, dots, - and _")
+    paths, owner = for_client(), current_owner()
+    importer = add_input.importer_of(path, container, words)
+    request = Request(
+        name,
+        owner,
+        settings=add_input.settings_of(settings),
+        variables=add_input.variables_of(variables, env_files, owner),
+        arguments=words if path or container else (),
+        known_peers=_known_peers(paths),
+        inspect_image=docker_survey.image_facts,
+        **choices,
+    )
+    draft = add_input.drafted(importer, request, may_ask=not dry_run and not as_json)
+    found = originals.find(draft, owner)
+    left = [original for original in found if dry_run or not (take_over and original.end)]
+    report = report_of(draft, [*_traps(paths, name, draft, found), *map(_still_there, left)])
+    if dry_run:
+        if as_json:
+            say_json(report)
+        else:
+            _show(paths, name, draft, report)
+        return
+    if report["missing"]:
+        raise BadInput("\n".join([f"{name} is not added.", *report["missing"]]))
+    if take_over and found:
+        client.call("status")  # with no agent, nothing would serve in the original's place
+    kept = save(paths, name, draft.text, draft.secrets, replace=replace)
+    make_folders(draft.launch.folders, owner)
+
+    def tell(text: str) -> None:
+        say(text, err=as_json)
+
+    if not as_json:
+        say_problems([], report["warnings"])
+    tell(f"Wrote {load.worker_path(paths, name)}: {_summary(report)}.")
+    if draft.secrets:
+        tell(f"Wrote {load.secrets_path(paths, name)}, mode 0600: {', '.join(draft.secrets)}.")
+    for old in kept:
+        tell(f"Kept: {old}")
+    for original in found:
+        if take_over and original.end:
+            original.end()
+            tell(f"Stopped {original.title}. To undo that: spark-agent stop {name}; {original.undo}")
+    state, next_step = _start(paths, name, is_blocked=any(original.is_running for original in left))
+    tell(next_step)
+    if as_json:
+        say_json({**report, "state": state})
+
+
+def _known_peers(paths: Paths) -> tuple[str, ...]:
+    with contextlib.suppress(PermissionError):  # a dry run needs no sudo
+        return tuple(load_peers(paths))
+    return ()
+
+
+def _traps(paths: Paths, name: str, draft: Draft, found: Sequence[Original]) -> list[str]:
+    if not draft.file:
+        return []
+    names, others = load.worker_names(paths), []
+    for other in names:
+        with contextlib.suppress(BadInput):  # `check` reports those
+            others += [load.load_worker(paths, other)] if other != name else []
+    worker = draft.file.worker
+    traps = list(advice.warnings_for(paths, draft.file, others, docker_survey.architectures([worker.image])))
+    is_explained = (
+        name in names or any(o.is_running for o in found) or worker.port in [o.worker.port for o in others]
+    )
+    if worker.port and not is_explained and port_is_taken(worker.host, worker.port):
+        traps.append(
+            f"Port {worker.port} is taken by {port_holder(worker.port)}. Stop that, or change the port."
+        )
+    return [trap.removeprefix(f"{load.worker_path(paths, name)}: ") for trap in traps]
+
+
+def _still_there(original: Original) -> str:
+    states = ["is still running"] * original.is_running + ["would return at boot"] * original.returns_at_boot
+    fix = "Add --take-over to stop it for good." if original.end else f"End it yourself: {original.undo}"
+    return f"The original, {original.title}, {' and '.join(states)}. {fix}"
+
+
+def _summary(report: dict[str, Any]) -> str:
+    where = (
+        f"in {report['image']}"
+        if report["image"]
+        else "in a container"
+        if report["container"]
+        else "on the host"
+    )
+    port = f", port {report['port']}" if report["port"] else ""
+    return f"{report['engine']} {where}{port}" + f", on {report['nodes']} Sparks" * (report["nodes"] > 1)
+
+
+def _show(paths: Paths, name: str, draft: Draft, report: dict[str, Any]) -> None:
+    say(f"# {load.worker_path(paths, name)} would be:", "cyan")
+    say(draft.text)
+    if draft.secrets:
+        say(f"# {load.secrets_path(paths, name)} would hold: {', '.join(draft.secrets)}", "cyan")
+    if report["rank_args"]:
+        say(
+            "# The agent adds each rank's flags, with the head's address and a port picked at each start.",
+            "cyan",
+        )
+    say_problems([f"unresolved: {text}" for text in report["missing"]], report["warnings"])
+    say(f"# Dry run, so nothing was changed: {_summary(report)}.", "cyan")
+
+
+def _start(paths: Paths, name: str, *, is_blocked: bool) -> tuple[str | None, str]:
+    """The worker's state, and what the owner should know next."""
+    if is_blocked:
+        return (
+            None,
+            f"{name} is not started, as the original still runs. Repeat this command with --take-over.",
+        )
+    try:
+        view = client.call("start", name=name)
+    except NoAgent:
+        how = "spark-agent run" if paths.confined else "sudo systemctl enable --now spark-agent"
+        return None, f"No agent is running. {name} starts when one does: {how}"
+    if view["needs_restart"]:
+        return view["state"], f"{name} runs with its old file. Apply the new one: spark-agent restart {name}"
+    return view["state"], f"{name} is {view['state']}. Follow it with: spark-agent wait {name}"

@@ -1,0 +1,72 @@
+"""Telling the formats apart."""
+
+import codecs
+import os
+import re
+import sys
+
+from spark_agent.config.importers import gaps, repair
+from spark_agent.config.importers.compose import from_compose
+from spark_agent.config.importers.eugr import from_eugr
+from spark_agent.config.importers.launch import Launch
+from spark_agent.config.importers.request import Request
+from spark_agent.config.importers.snippet import from_snippet, from_words
+from spark_agent.config.importers.sparkrun import from_sparkrun
+from spark_agent.config.importers.yaml_file import load_mapping
+from spark_agent.config.source import MAX_FILE_BYTES, read_text
+from spark_agent.model.errors import BadInput
+
+RECIPES = ("eugr", "sparkrun")
+_YAML_KEY = re.compile(r"""(?m)^ {0,8}"?(services|recipe_version|model|container|include)"?:(\s|$)""")
+
+
+def read_source(path: str) -> tuple[str, set[str]]:
+    """The text, and what had to be repaired to get it. `-` is standard input."""
+    if path == "-":
+        data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise BadInput(f"standard input: larger than {MAX_FILE_BYTES // 1024} KiB; is it the right text?")
+        text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig", "replace"))
+    else:
+        text = read_text(path)
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES)
+    marks = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
+    return text, {"line-ends"} if b"\r" in data or data.startswith(marks) else set()
+
+
+def from_text(text: str, path: str, request: Request) -> Launch:
+    source = "standard input" if path == "-" else path
+    if "\0" in text or gaps.MARKS.search(text):
+        raise BadInput(f"{source}: not text; give a recipe, a compose file or a shell snippet")
+    launch = Launch("shell", source)
+    text = repair.unfenced(text, launch.repairs)
+    is_script = text.startswith("#!") or path.endswith(".sh")
+    if path.lower().endswith((".yaml", ".yml")) or (_YAML_KEY.search(text) and not is_script):
+        _from_yaml(text, os.path.dirname(os.path.abspath(path)), launch, request)
+    else:
+        from_snippet(text, launch, request)
+    return launch
+
+
+def _from_yaml(text: str, folder: str, launch: Launch, request: Request) -> None:
+    document = load_mapping(text, launch.source, launch.repairs)
+    if "services" in document:
+        launch.format = "compose"
+        from_compose(load_mapping(text, launch.source, launch.repairs, as_text=True), folder, launch, request)
+    elif str(document.get("recipe_version")) in ("1", "1.0"):
+        launch.format = "eugr"
+        from_eugr(document, folder, launch, request)
+    else:
+        launch.format = "sparkrun"
+        from_sparkrun(document, folder, launch, request)
+
+
+def from_command_line(words: list[str], request: Request) -> Launch:
+    launch = Launch("shell", "the command line")
+    # One word with spaces is a whole command in quotes.
+    if len(words) == 1 and " " in words[0] and not os.path.exists(words[0]):
+        from_snippet(words[0], launch, request)
+    else:
+        from_words(words, launch, request)
+    return launch
