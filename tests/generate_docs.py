@@ -90,7 +90,13 @@ def commands_page():
     page = [f"# Commands\n\n{GENERATED}\n\n{textwrap.dedent(cli.group.help.partition(chr(10))[2]).strip()}"]
     for name in cli.group.list_commands(root):
         command = cli.group.get_command(root, name)
-        page.append(f"## {name}\n\n```\n{command.get_help(click.Context(command, root, name))}\n```")
+        context = click.Context(command, root, name)
+        inner = [(sub, each) for sub, each in getattr(command, "commands", {}).items() if not each.hidden]
+        helps = [
+            command.get_help(context),
+            *(each.get_help(click.Context(each, context, sub)) for sub, each in inner),
+        ]
+        page += [f"## {name}", *(f"```\n{text}\n```" for text in helps)]
     return "\n\n".join(page) + "\n"
 
 

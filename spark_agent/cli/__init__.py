@@ -10,8 +10,9 @@ from spark_agent.model.errors import AgentError
 from spark_agent.model.text import printable
 
 COMMANDS = (
-    "status", "start", "stop", "restart", "remove", "rollback", "wait", "logs", "reload", "check",
-    "incidents", "explain", "replay", "bench", "selftest", "drill", "run",
+    "status", "top", "add", "watch", "start", "stop", "restart", "remove", "rollback", "wait", "logs",
+    "reload", "check", "incidents", "explain", "replay", "doctor", "bundle", "bench", "selftest", "drill",
+    "alerts", "peer", "run",
 )  # fmt: skip
 
 

@@ -11,21 +11,22 @@ from spark_agent.model.errors import BadInput
 @json_option
 def command(as_json: bool) -> None:
     """Check the settings and the worker files. It needs no agent, and changes nothing."""
-    from spark_agent.config import advice, load
+    from spark_agent.config import advice, alert_targets, load, peers
     from spark_agent.engines import signatures
 
     paths = for_client()
     files, errors = [], signatures.check_own(paths)
-    try:
-        load.load_settings(paths)
-    except BadInput as error:
-        errors.append(str(error))
+    for read in load.load_settings, alert_targets.load_targets, peers.load_peers:
+        try:
+            read(paths)
+        except BadInput as error:
+            errors.append(str(error))
     for name in load.worker_names(paths):
         try:
             files.append(load.load_worker(paths, name))
         except BadInput as error:
             errors.append(str(error))
-    warnings = list(advice.warnings(paths, files))
+    warnings = [*advice.warnings(paths, files), *filter(None, [alert_targets.exposure(paths)])]
     workers = [
         {"name": f.name, **f.worker.model_dump(include={"engine", "image", "host", "port"})} for f in files
     ]

@@ -51,7 +51,8 @@ def command(argv: tuple[str, ...], with_drill: bool, service: bool, restore_host
 
 
 def _worker_of(argv: tuple[str, ...]) -> "WorkerFile":
-    from spark_agent.config.load import WORKER_NAME, parse_worker
+    from spark_agent.config.load import parse_worker
+    from spark_agent.config.worker import NAME
 
     words, variables = list(argv), {}
     while len(words) > 1 and (assignment := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", words[0], re.DOTALL)):
@@ -64,9 +65,7 @@ def _worker_of(argv: tuple[str, ...]) -> "WorkerFile":
     variables |= {name: os.environ[name] for name in os.environ if name.endswith("_API_KEY")}
     worker = parse_worker("worker", text, "the command line", variables).worker
     name = os.path.basename(worker.command[0]) if worker.engine == "generic" else worker.engine
-    return parse_worker(
-        name if WORKER_NAME.fullmatch(name) else "worker", text, "the command line", variables
-    )
+    return parse_worker(name if NAME.fullmatch(name) else "worker", text, "the command line", variables)
 
 
 def _show(with_drill: bool, worker: str | None) -> None:

@@ -1,6 +1,7 @@
 """The status screen. Plain click, because importing rich takes half of the time that `status` may."""
 
 import shutil
+import sys
 import textwrap
 import time
 from collections.abc import Iterator
@@ -51,7 +52,8 @@ def lines(status: View, *, in_full: bool) -> Iterator[str]:
 
 
 def _wrapped(text: str, indent: int, colour: str | None = None) -> Iterator[str]:
-    width = max(shutil.get_terminal_size((120, 24)).columns - indent, 30)
+    # In a pipe a sentence stays on one line, for grep.
+    width = max(shutil.get_terminal_size().columns - indent, 30) if sys.stdout.isatty() else sys.maxsize
     for paragraph in text.splitlines():
         for line in textwrap.wrap(paragraph, width, break_long_words=False, break_on_hyphens=False):
             yield " " * indent + paint(line, colour)
@@ -88,7 +90,7 @@ def progress_text(worker: View) -> str:
     """What a worker that is not ready is busy with."""
     if worker["phase"] and worker["state"] in ("waiting", "starting"):
         return str(worker["phase"]) + ("" if worker["percent"] is None else f" {worker['percent']:.0f}%")
-    return f"waiting {worker['detail']}" if worker["state"] == "waiting" else str(worker["detail"])
+    return f"waiting {worker['detail']}" if worker["detail"].startswith("for ") else str(worker["detail"])
 
 
 def incident_text(incident: View) -> str:
@@ -100,6 +102,10 @@ def incident_text(incident: View) -> str:
 def _notes(worker: View, in_full: bool) -> Iterator[tuple[str, str | None]]:
     if progress := progress_text(worker):
         yield progress, None
+    for rank in worker.get("ranks", ()):
+        memory = f", {size_text(rank['memory_mib'])}" if rank["memory_mib"] else ""
+        colour = "yellow" if rank["state"] == "unreachable" else None
+        yield f"rank {rank['rank']} on {rank['node']}: {rank['state']}{memory}", colour
     rates = worker["rates"] or {}
     if shown := [form.format(rates[key]) for key, form in _RATES.items() if rates.get(key) is not None]:
         yield ", ".join(shown), None
@@ -133,6 +139,10 @@ def _memory(memory: View) -> str:
     ]
     if large:
         text += "\nnot workers: " + ", ".join(f"{o['name']} {size_text(o['memory_mib'])}" for o in large[:4])
+    for other in large[:4]:
+        if other["gpu_mib"] and other["kind"] != "worker":
+            what = other["name"] if other["kind"] == "container" else "NAME --pid PID"
+            text += f"\nto look after {other['name']}: spark-agent watch {what}"
     return text
 
 

@@ -22,12 +22,16 @@ def command(name: str | None, as_json: bool) -> None:
     sys.exit(show(name, as_json=as_json))
 
 
+def fetch() -> dict[str, Any]:
+    try:
+        return dict(client.call("status", _PATIENCE_S))
+    except NoAgent as error:
+        return _without_supervisor(for_client(), str(error))
+
+
 def show(name: str | None, *, as_json: bool) -> int:
     """Returns the exit code."""
-    try:
-        status = client.call("status", _PATIENCE_S)
-    except NoAgent as error:
-        status = _without_supervisor(for_client(), str(error))
+    status = fetch()
     running = status["supervisor"]["running"]
     if name is not None:
         known = [worker["name"] for worker in status["workers"]]

@@ -15,8 +15,6 @@ from spark_agent.host.paths import Paths
 from spark_agent.model.errors import BadInput
 from spark_agent.policy import ranks
 
-WORKER_NAME = NAME
-
 
 @dataclass(frozen=True)
 class WorkerFile:
@@ -63,7 +61,7 @@ def worker_names(paths: Paths) -> list[str]:
 
 def load_worker(paths: Paths, name: str) -> WorkerFile:
     path = worker_path(paths, name)
-    if not WORKER_NAME.fullmatch(name):
+    if not NAME.fullmatch(name):
         raise BadInput(f"{path}: rename it: a name is up to 63 letters, digits, dots, - and _")
     return parse_worker(name, read_text(path), path, read_secrets(secrets_path(paths, name)))
 
@@ -76,8 +74,8 @@ def parse_worker(name: str, text: str, path: str, secrets: Mapping[str, str]) ->
         fix = f"did you mean {close[0]}?" if close else f"use one of {', '.join(engines.ENGINES)}"
         raise BadInput(toml.problem(path, text, ["engine"], f"{engine!r} is unknown; {fix}"))
     worker = completed(worker.model_copy(update={"engine": engine}), secrets)
-    if worker.peers and (fix := ranks.obstacle(worker.engine, worker.command, 1 + len(worker.peers))):
-        raise BadInput(toml.problem(path, text, ["peers"], fix))
+    if worker.peers and (why := ranks.obstacle(worker.engine, worker.command, 1 + len(worker.peers))):
+        raise BadInput(toml.problem(path, text, ["peers"], why))
     return WorkerFile(name, worker, text, secrets)
 
 

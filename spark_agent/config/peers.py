@@ -9,8 +9,8 @@ from spark_agent.config import toml
 from spark_agent.config.fields import Section
 from spark_agent.config.source import read_text
 from spark_agent.host.paths import Paths
-
-PEER_ACCOUNT = "spark-peer"
+from spark_agent.host.peer_account import ACCOUNT
+from spark_agent.model.errors import BadInput
 
 
 class Peer(Section):
@@ -46,3 +46,32 @@ def load_peers(paths: Paths) -> dict[str, Peer]:
     files = sorted(os.listdir(peers_folder(paths))) if os.path.isdir(peers_folder(paths)) else []
     names = (file.removesuffix(".toml") for file in files if file.endswith(".toml") and file[0] != ".")
     return {name: load_peer(paths, name) for name in names}
+
+
+def ssh_command(paths: Paths, name: str) -> list[str]:
+    """Nothing of root's own SSH set-up is used: only our key, and the host key pinned by `peer add`."""
+    if not os.path.exists(peer_path(paths, name)):
+        raise BadInput(f"it is no peer yet; run: spark-agent peer add USER@HOST --name {name}")
+    peer = load_peer(paths, name)
+    options = (
+        f'IdentityFile="{key_path(paths)}"',
+        f'UserKnownHostsFile="{host_keys_path(paths, name)}"',
+        f"HostKeyAlias={name}",
+        f"Port={peer.port}",
+        *(
+            "GlobalKnownHostsFile=/dev/null",
+            "StrictHostKeyChecking=yes",
+            "UpdateHostKeys=no",
+            "CheckHostIP=no",
+        ),
+        *("BatchMode=yes", "IdentitiesOnly=yes", "IdentityAgent=none", "RequestTTY=no", "LogLevel=ERROR"),
+        *("ConnectTimeout=15", "ServerAliveInterval=3", "ServerAliveCountMax=4"),
+    )
+    return [
+        "ssh",
+        "-F",
+        "/dev/null",
+        *(f"-o{option}" for option in options),
+        f"{ACCOUNT}@{peer.host}",
+        "serve",
+    ]

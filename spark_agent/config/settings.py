@@ -4,8 +4,11 @@ from typing import Literal
 
 from pydantic import Field
 
+from spark_agent.config.alerts import Alerts
 from spark_agent.config.fields import Section
 from spark_agent.config.guard import Guard
+from spark_agent.config.host import Host
+from spark_agent.config.metrics import Metrics
 from spark_agent.config.selftest import Selftest
 
 
@@ -30,3 +33,6 @@ class Settings(Section):
     admission: Admission = Admission()
     compaction: Compaction = Compaction()
     selftest: Selftest = Selftest()
+    host: Host = Host()
+    metrics: Metrics = Metrics()
+    alerts: Alerts = Alerts()

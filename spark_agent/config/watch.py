@@ -14,7 +14,7 @@ class Watch(Section):
     restart: Annotated[tuple[str, ...], BeforeValidator(parse_command)] = ()
     """The owner's command that starts it again. It runs on the host, as `user` and in `workdir`."""
     through: Annotated[str, Field(pattern="^(docker|exec|)$")] = ""
-    """Or `docker` to start the container again, `exec` to run `command` in it. With neither, it only reports."""
+    """Or `docker` to start the container again, `exec` to run `command` in it. Else it only reports."""
     log: str | None = Field(None, pattern=r"^/")
     """The file that it logs to, as it sees it. Default: wherever its output goes."""
 

@@ -31,6 +31,7 @@ class Ended:
     """Its last process is gone. With no diagnosis it was asked to end, or the machine is going down."""
 
     diagnosis: Diagnosis | None
+    excuse: str | None = None  # the outcome of a failure that is recorded, but not held against the worker
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,13 @@ _INTERFACE_VARIABLES = (
     *("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"),
     *("UCX_NET_DEVICES", "MN_IF_NAME", "OMPI_MCA_btl_tcp_if_include"),
 )
-_ADDRESS_VARIABLES = ("VLLM_HOST_IP", "SGLANG_HOST_IP", "RAY_NODE_IP_ADDRESS", "RAY_OVERRIDE_NODE_IP_ADDRESS")
+_ADDRESS_VARIABLES = (
+    "NODE_IP",
+    "VLLM_HOST_IP",
+    "SGLANG_HOST_IP",
+    "RAY_NODE_IP_ADDRESS",
+    "RAY_OVERRIDE_NODE_IP_ADDRESS",
+)
 _MESH = {"NCCL_NET_PLUGIN": "none", "NCCL_IB_SUBNET_AWARE_ROUTING": "1", "NCCL_IB_MERGE_NICS": "0"}
 _LOOPBACK = Link("lo", True, 65536, "127.0.0.1/8")
 
@@ -69,7 +75,7 @@ def plan(nodes: Nodes, environment: Mapping[str, str]) -> Wiring:
 
 
 def _wires(nodes: Nodes) -> list[Wire]:
-    """Subnets on which two or more nodes have addresses of their own. `enp1…` comes before its twin `enP2…`."""
+    """Subnets where two or more nodes have distinct addresses. `enp1…` comes before its twin `enP2…`."""
     wires: dict[object, Wire] = {}
     for name, facts in nodes.items():
         for link in sorted(facts.links, key=lambda link: link.interface.swapcase()):
@@ -101,14 +107,14 @@ def _link_problems(wires: list[Wire], pinned_gid: str | None) -> Iterator[str]:
                 and pinned_gid is not None
                 and (pinned_gid or "0") not in map(str, link.gid_indexes)
             ):
-                valid = link.gid_indexes[0]
-                yield f"NCCL_IB_GID_INDEX is {pinned_gid or 0}, but {name}'s {link.rdma_device} has {valid}; unset it"
+                valid = f"{name}'s {link.rdma_device} has {link.gid_indexes[0]}"
+                yield f"NCCL_IB_GID_INDEX is {pinned_gid or 0}, but {valid}; unset it"
 
 
 def differences(nodes: Nodes, *, can_download: bool) -> tuple[list[str], list[str]]:
     """Problems and warnings, apart from the links."""
     problems = [f"{name} is waiting for {facts.obstacle}" for name, facts in nodes.items() if facts.obstacle]
-    warnings = []
+    warnings: list[str] = []
     if not problems and len({facts.image for facts in nodes.values()}) > 1:
         images = ", ".join(f"{name} {facts.image}" for name, facts in nodes.items())
         problems.append(f"the image differs ({images}); copy one with docker save and docker load")

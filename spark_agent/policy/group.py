@@ -1,7 +1,7 @@
 """A group's decisions. The head numbers each start; messages may be lost, late or repeated.
 
 Invariants, held by a simulation:
-- A peer launches each number at most once, never after it was told to stop it, and never beside an older rank.
+- A peer launches a number at most once, never after it was told to stop it, and never beside an older rank.
 - The head takes a new number only when every peer has reported the last one gone. So starts never mix.
 - Once messages flow again, the group comes to run, or to rest if that is what its owner wants.
 """
@@ -43,7 +43,7 @@ def later(known: Slot | None, heard: Slot) -> Slot:
 
 
 def next_number(own: int, slots: Sequence[Slot | None]) -> int | None:
-    """The next start's number, once every peer is known to be done with all that the head has ever ordered."""
+    """The next start's number, once every peer is done with all that the head has ever ordered."""
     if all(slot and slot.number >= own and slot.stage is Stage.GONE for slot in slots):
         return 1 + max([own, *(slot.number for slot in slots if slot)])
     return None

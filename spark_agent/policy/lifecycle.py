@@ -3,7 +3,7 @@
 Invariants, held by property tests:
 - Nothing is launched while an earlier run has processes or memory left.
 - A running worker is ended only by an order, its own exit or its monitor's report.
-- Every failure is recorded once, and leads to a backoff or a hold.
+- Every failure is recorded once and, unless it is excused, leads to a backoff or a hold.
 - After a stop nothing is launched until the next start; after a hold, likewise.
 """
 
@@ -112,6 +112,11 @@ def _react(life: Life, event: Event, now_s: float, rules: Rules) -> Step:
             return _end(life, End(0, died=True))
         case Ended(None) if state is State.STOPPING:
             return replace(life, state=State.DRAINING), (Do.AWAIT_MEMORY,)
+        case Ended(Diagnosis() as diagnosis, str(excuse)) if state is State.STOPPING:
+            return replace(life, state=State.DRAINING, failed_last=True), (
+                Record(diagnosis, excuse),
+                Do.AWAIT_MEMORY,
+            )
         case Ended(Diagnosis() as diagnosis) if state is State.STOPPING:
             life, record = _count_failure(life, diagnosis, now_s, rules)
             return replace(life, state=State.DRAINING), (record, Do.AWAIT_MEMORY)

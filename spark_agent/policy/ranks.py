@@ -99,7 +99,8 @@ def _ray_command(argv: Sequence[str], place: Place) -> list[str]:
     ray = f"ray start --node-ip-address {place.address} {_RAY}"
     if place.rank:
         head_listens = f"(: </dev/tcp/{place.head_address}/{place.port}) 2>/dev/null"
-        script = f"until {head_listens}; do sleep 1; done; exec {ray} --block --address {place.head_address}:{place.port}"
+        join = f"{ray} --block --address {place.head_address}:{place.port}"
+        script = f"until {head_listens}; do sleep 1; done; exec {join}"
         return ["bash", "-c", script]
     count = f"$(ray status --address {place.address}:{place.port} 2>/dev/null | grep -c ' node_')"
     script = (

@@ -33,6 +33,7 @@ class Instance(ABC):
         self.run_id = run_id
         self.pid = pid
         self.cgroup = cgroup_path
+        self.has_served = False  # known to, even with no record of it
         self._gone = asyncio.Event()
         self._pidfd: int | None = None
         try:
@@ -76,6 +77,9 @@ class Instance(ABC):
     async def kill(self) -> None:
         if not (self.cgroup and cgroup.kill(self.cgroup)):
             send_signal(self.pids(), signal.SIGKILL)
+
+    def release(self) -> None:  # noqa: B027
+        """Let it live on unwatched, if it is somebody else's."""
 
     def frozen(self) -> bool:
         return bool(self.cgroup and cgroup.frozen(self.cgroup))

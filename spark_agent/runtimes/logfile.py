@@ -10,6 +10,7 @@ import mmap
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Self
 
 from asyncinotify import Inotify, Mask
 
@@ -24,10 +25,15 @@ _POLL_S = 0.1
 
 
 class LogFile:
-    def __init__(self, paths: Paths, name: str) -> None:
-        self.path = Path(paths.state, "logs", f"{name}.log")
+    def __init__(self, path: Path, *, ours: bool) -> None:
+        """Somebody else's file is never changed, and what it holds already may be from an earlier run."""
+        self.path, self._ours = path, ours
         self._complete = False
         self._grown = asyncio.Event()
+
+    @classmethod
+    def of(cls, paths: Paths, name: str) -> Self:
+        return cls(Path(paths.state, "logs", f"{name}.log"), ours=True)
 
     def create(self) -> None:
         self.path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -43,12 +49,14 @@ class LogFile:
 
     async def follow(self) -> AsyncIterator[str]:
         try:
-            file = os.open(self.path, os.O_RDWR)
+            if not self.path.is_file():
+                return
+            file = os.open(self.path, os.O_RDWR if self._ours else os.O_RDONLY | os.O_NONBLOCK)
         except OSError:
             return
         watcher = asyncio.create_task(self._watch())
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        offset, freed, reach = 0, 0, _RECENT_BYTES
+        offset, freed, reach = 0, 0, _RECENT_BYTES if self._ours else 0
         try:
             while True:
                 self._grown.clear()
@@ -58,7 +66,7 @@ class LogFile:
                 reach = _KEPT_BYTES
                 data = os.pread(file, _CHUNK_BYTES, offset)
                 offset += len(data)
-                if offset - freed > 2 * _KEPT_BYTES:
+                if self._ours and offset - freed > 2 * _KEPT_BYTES:
                     freed = _free(file, offset - _KEPT_BYTES)
                 if data:
                     yield decoder.decode(data)

@@ -85,7 +85,7 @@ class ProcessRuntime:
             return None
         if boot != boot_id():
             return None
-        return ProcessGroup(self._record(name), run_id, leader, start_ticks, LogFile(self._paths, name))
+        return ProcessGroup(self._record(name), run_id, leader, start_ticks, LogFile.of(self._paths, name))
 
     async def fetch(self, file: WorkerFile, on_percent: Progress) -> None:
         return None
@@ -96,7 +96,7 @@ class ProcessRuntime:
         other = command.account if command.account and command.account.pw_uid != os.geteuid() else None
         if other and os.geteuid() != 0:
             raise CannotLaunch(f"only root can run it as {other.pw_name}", "Remove `user` from its file.")
-        log = LogFile(self._paths, file.name)
+        log = LogFile.of(self._paths, file.name)
         try:
             log.create()
             with log.path.open("ab") as output:

@@ -67,7 +67,7 @@ class SystemdRuntime:
         mark = re.search(rf"{RUN_VARIABLE}=(\w+)", shown["Environment"])
         if shown["LoadState"] != "loaded" or not mark:
             return None
-        return Service(_unit(name), mark[1], int(shown["MainPID"]), LogFile(self._paths, name))
+        return Service(_unit(name), mark[1], int(shown["MainPID"]), LogFile.of(self._paths, name))
 
     async def fetch(self, file: WorkerFile, on_percent: Progress) -> None:
         return None
@@ -75,7 +75,7 @@ class SystemdRuntime:
     async def launch(self, file: WorkerFile, run_id: str, image_id: str | None) -> Instance:
         home = pwd.getpwuid(os.geteuid()).pw_dir
         command = host_command(file, run_id, {"PATH": _PATH, "HOME": home, "LANG": "C.UTF-8"}, "/")
-        log = LogFile(self._paths, file.name)
+        log = LogFile.of(self._paths, file.name)
         # A file, because any user can read a unit's Environment= and systemd-run's argv.
         variables = Path(self._paths.run, "runs", f"{file.name}.env")
         properties = {

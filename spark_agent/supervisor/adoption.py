@@ -1,6 +1,7 @@
 """Finding what an earlier supervisor left."""
 
 import contextlib
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,14 +27,19 @@ def _runtime_of(services: Services, record: RunRecord) -> Runtime:
 async def find(services: Services, file: WorkerFile) -> Found | None:
     """The run to take over, if there is one. Remains that tell nothing are cleared."""
     record = run_record.load(services.paths, file.name)
-    runtime = _runtime_of(services, record) if record else services.runtimes.of(file.worker)
+    runtime = (
+        _runtime_of(services, record)
+        if record and not file.worker.watch
+        else services.runtimes.of(file.worker)
+    )
     instance = await runtime.find(file.name)
     if instance and record and record.run_id == instance.run_id:
         if instance.alive or (record.launched and not record.asked_to_end):
             return Found(_as_launched(file, record, instance), record, instance)
-    elif instance and instance.alive:  # its record is lost, as after removing and reinstalling the package
+    elif instance and instance.alive:  # a watched server, or the package was removed and installed again
         record = RunRecord(name=file.name, run_id=instance.run_id, text=file.text, launched=True)
         record.in_container = runtime is services.runtimes.docker
+        record.ready_monotonic_s = time.monotonic() if instance.has_served else None
         record.save(services.paths)
         return Found(file, record, instance)
     await _discard(services, record, instance)

@@ -21,12 +21,16 @@ from spark_agent.runtimes import Runtimes, docker_images
 from spark_agent.runtimes.base import CannotLaunch, Unavailable
 from spark_agent.store.state import Store, Topic
 from spark_agent.supervisor import adoption, incident_book, unclean_boot, views
+from spark_agent.supervisor.alerts import AlertsDuty
 from spark_agent.supervisor.compaction import CompactionDuty
 from spark_agent.supervisor.duty import DutyFactory, JobResult
 from spark_agent.supervisor.fleet import Changes, Fleet
+from spark_agent.supervisor.group.ranks import Ranks
 from spark_agent.supervisor.guard_events import GuardEvents
 from spark_agent.supervisor.guard_link import GuardLink
+from spark_agent.supervisor.host_watch import HostDuty
 from spark_agent.supervisor.jobs import Jobs
+from spark_agent.supervisor.metrics import MetricsDuty
 from spark_agent.supervisor.selftest import SelftestDuty
 from spark_agent.supervisor.services import Services
 from spark_agent.supervisor.tasks import Bell, poll, spawn
@@ -34,7 +38,7 @@ from spark_agent.supervisor.turns import Turns
 from spark_agent.supervisor.worker import Origin
 
 log = structlog.get_logger()
-DUTIES: tuple[DutyFactory, ...] = (CompactionDuty, SelftestDuty)
+DUTIES: tuple[DutyFactory, ...] = (CompactionDuty, HostDuty, SelftestDuty, MetricsDuty, AlertsDuty)
 _FIRST_LOOK_S = 20
 
 
@@ -50,6 +54,7 @@ class Supervisor:
             self.reconsider,
         )
         self.fleet = Fleet(services, only)
+        self.ranks = Ranks(services, lambda name: name in self.fleet.workers, self._occupant)
         self.bell = Bell()
         self._jobs = Jobs(services)
         self._guard_events = GuardEvents(services, self.fleet)
@@ -60,12 +65,13 @@ class Supervisor:
     async def begin(self) -> None:
         services = self.services
         services.guard.refresh()
+        services.duties = [make(self) for make in DUTIES]  # first, so that they hear every event
         self.fleet.begin()
+        self.ranks.begin()
         await services.guard.save(self.settings.guard.for_guard())
         await unclean_boot.look_back(services)
         await poll(lambda: all(worker.looked for worker in self.fleet.workers.values()), _FIRST_LOOK_S)
-        spawn(adoption.discard_strays(services, set(self.fleet.workers)), "ending strays")
-        services.duties = [make(self) for make in DUTIES]
+        spawn(adoption.discard_strays(services, {*self.fleet.workers, *self.ranks.by_name}), "ending strays")
         for duty in services.duties:
             spawn(duty.run(), duty.name)
         await asyncio.sleep(0)  # the duties' first steps come before the first start
@@ -105,7 +111,8 @@ class Supervisor:
                 replace_file(overview.snapshot_path(self.paths), json.dumps(snapshot).encode())
 
     def _occupant(self) -> str | None:
-        return f"{self._jobs.running} is running" if self._jobs.running else self.fleet.occupant()
+        job = self._jobs.running and f"{self._jobs.running} is running"
+        return job or self.fleet.occupant() or self.ranks.occupant()
 
     async def reload(self) -> Changes:
         changes = self.fleet.reload()
@@ -120,7 +127,7 @@ class Supervisor:
         workers, duties = self.statuses(), {duty.name: dict(duty.view()) for duty in services.duties}
         all_well = all(part.get("well", True) for part in (*workers, *duties.values()))
         return {
-            "well": all_well and not problems and (guard is not None or services.guard.is_awaited()),
+            "well": all_well and not problems and guard is not None,
             "supervisor": {"running": True, "version": __version__, "problems": problems},
             "workers": workers,
             "memory": overview.memory_view(guard),
@@ -145,6 +152,9 @@ class Supervisor:
                 if worker.watched:
                     await worker.watched.run.instance.kill()
             await self.bell.wait(0.1)
+        await self.ranks.close()
+        for worker in self.fleet.workers.values():
+            worker.launcher.close()
         unclean_boot.mark(services, clean=True)
         self._save_snapshot()
         await services.store.flush()
@@ -159,7 +169,7 @@ class Supervisor:
         return Topic(self.services.store, topic)
 
     def statuses(self) -> list[dict[str, Any]]:
-        return views.workers(self.services, self.fleet)
+        return views.workers(self.services, self.fleet) + list(map(views.rank, self.ranks.shown()))
 
     def workers(self) -> dict[str, Worker]:
         return {name: worker.file.worker for name, worker in self.fleet.workers.items()}

@@ -4,6 +4,7 @@ import os
 import time
 
 from spark_agent.config.load import WorkerFile
+from spark_agent.config.mounts import host_path
 from spark_agent.host.meminfo import read_meminfo
 from spark_agent.model.guard_report import Consumer
 from spark_agent.model.roster import Envelope
@@ -51,20 +52,8 @@ class Budget:
         return self.plan.mib if self.plan else None
 
     def _file_mib(self, path: str) -> int | None:
-        worker = self._file.worker
-        path = os.path.join(worker.workdir or "", path)
-        if worker.image:
-            mounts = sorted(
-                (volume.split(":")[:2] for volume in worker.docker.volumes), key=lambda m: -len(m[1])
-            )
-            inside = (
-                outer + path.removeprefix(inner.rstrip("/"))
-                for outer, inner in mounts
-                if path.startswith(inner)
-            )
-            path = next(inside, "")
         try:
-            return os.stat(path).st_size >> 20
+            return os.stat(host_path(self._file.worker, path) or "").st_size >> 20
         except OSError:
             return None
 

@@ -166,6 +166,8 @@ class Fleet:
         self._retiring.add(name)
         if worker := self.workers.get(name):
             worker.dispatch(Order.STOP)
+            if worker.watched:
+                worker.watched.run.instance.release()
         self._services.changed()
 
     def sweep(self) -> None:
@@ -176,7 +178,8 @@ class Fleet:
                 worker.dispatch(Order.STOP)
             if worker is None or (worker.looked and worker.life.state in AT_REST):
                 self._retiring.discard(name)
-                self.workers.pop(name, None)
+                if worker:
+                    self.workers.pop(name).launcher.close()
                 self._services.store.put("accepted", name, None)
                 self._services.store.forget(self._services.worker_notes(name).name)
 

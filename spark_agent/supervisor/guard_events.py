@@ -9,7 +9,7 @@ from spark_agent.host.boot import boot_id
 from spark_agent.model.causes import Cause, Diagnosis
 from spark_agent.model.guard_report import GuardEvent
 from spark_agent.model.health import RestartDue
-from spark_agent.supervisor import incident_book
+from spark_agent.supervisor import incident_book, memory_curve
 from spark_agent.supervisor.fleet import Fleet
 from spark_agent.supervisor.services import Services
 from spark_agent.supervisor.tasks import spawn
@@ -63,7 +63,10 @@ class GuardEvents:
             outcome = "its restart policy is now off, so that it does not loop"
             remedy += f" To undo that: docker update --restart={policy} {event.container_id[:12]}"
         diagnosis = Diagnosis(Cause.GUARD_KILL, event.message, (), remedy)
-        incident_book.record(self._services.store, None, diagnosis, outcome, at_unix_s=event.at_unix_s)
+        curve = await memory_curve.before_kill(self._services.paths, event)
+        incident_book.record(
+            self._services.store, None, diagnosis, outcome, memory=curve, at_unix_s=event.at_unix_s
+        )
 
     def _restart_idle_creepers(self) -> None:
         running = {w.watched.run.record.run_id: w for w in self._fleet.workers.values() if w.watched}

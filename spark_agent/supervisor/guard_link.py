@@ -22,16 +22,24 @@ _PATIENCE_S = 45
 class GuardLink:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._began_s = time.monotonic()
+        self._seen_s = time.monotonic()
+        self._reported_down = False
         self._roster: Roster | None = None
         self._saved: GuardSettings | None = None
         self.status: GuardStatus | None = None
 
     def refresh(self) -> None:
-        self.status = guard_files.read_status(self._paths)
+        self.status, now_s = guard_files.read_status(self._paths), time.monotonic()
+        if self.status:
+            if self._reported_down:
+                log.info("the guard is running again", kind="guard-up")
+            self._seen_s, self._reported_down = now_s, False
+        elif not self._reported_down and now_s - self._seen_s > _PATIENCE_S:
+            self._reported_down = True
+            log.error("the guard is not running, so nothing stops a runaway", kind="guard-down")
 
     def is_awaited(self) -> bool:
-        return self.status is None and time.monotonic() - self._began_s < _PATIENCE_S
+        return self.status is None and not self._reported_down
 
     def consumer(self, run_id: str) -> Consumer | None:
         return next((c for c in self.status.consumers if c.run_id == run_id), None) if self.status else None
@@ -78,5 +86,5 @@ class GuardLink:
                 child.terminate()
                 await child.wait()
                 raise
-            log.error(f"the guard exited with code {code}; starting it again", kind="guard-down")
+            log.error(f"the guard exited with code {code}; starting it again", kind="guard-restart")
             await asyncio.sleep(1)

@@ -19,9 +19,10 @@ from spark_agent.store.state import Store, Topic
 from spark_agent.supervisor import compaction, run_record, verbs
 from spark_agent.supervisor.agent import Supervisor
 from spark_agent.supervisor.api import Api
-from spark_agent.supervisor.tasks import spawn
+from spark_agent.supervisor.tasks import poll, spawn
 
 log = structlog.get_logger()
+_GUARD_START_S = 10
 _TICK_S = 1.0
 _TICK_WHILE_GUARD_STARTS_S = 0.1
 
@@ -53,11 +54,13 @@ async def serve(
     loop.add_signal_handler(signal.SIGHUP, lambda: spawn(agent.reload(), "reloading"))
     _announce(agent)
     agent.services.guard.refresh()
-    if not as_service and (paths.confined or not agent.services.guard.status):
+    if child := not as_service and (paths.confined or not agent.services.guard.status):
         spawn(agent.services.guard.keep_child(), "running the guard")
     await agent.begin()
-    server = await Api(functools.partial(verbs.answer, agent)).listen(paths.socket)
     spawn(_keep_time(agent, systemd), "keeping time")
+    if child:  # so that a first `status` does not find it missing
+        await poll(lambda: agent.services.guard.status, _GUARD_START_S)
+    server = await Api(functools.partial(verbs.answer, agent)).listen(paths.socket)
     systemd.notify("READY=1")
     on_ready()
     await leaving.wait()

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable
 
+import psutil
 import structlog
 
 from spark_agent.config.load import WorkerFile
@@ -42,7 +43,7 @@ async def launch(services: Services, file: WorkerFile, record: RunRecord) -> Ins
     except Exception:
         record.delete(services.paths)
         raise
-    record.launched = True
+    record.launched, record.run_id = True, instance.run_id  # a watched server brings its own
     record.save(services.paths)
     return instance
 
@@ -92,6 +93,14 @@ class Run:
             envelope=self.budget.envelope,
             expendable=self._expendable,
         )
+
+    def is_stopped(self) -> bool:
+        """By SIGSTOP or `docker pause`."""
+        with contextlib.suppress(psutil.Error):
+            return self.instance.frozen() or any(
+                psutil.Process(pid).status() == psutil.STATUS_STOPPED for pid in self.instance.pids()
+            )
+        return False
 
     def note(self, **facts: object) -> None:
         self.record = self.record.model_copy(update=facts)

@@ -1,7 +1,7 @@
 """Everything between a worker's wish to start and its launch."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from spark_agent.config.load import WorkerFile
 from spark_agent.host import boot
@@ -13,10 +13,23 @@ from spark_agent.supervisor.services import Services
 from spark_agent.supervisor.turns import Claim, Obstacle
 
 RETRY_S = 2.0
+_NEXT_PULL_S = 20
 
 
 def objection_to(services: Services, file: WorkerFile) -> Objection | None:
     return next(filter(None, (duty.objection(file.worker) for duty in services.duties)), None)
+
+
+def host_obstacle(services: Services, file: WorkerFile) -> Obstacle | None:
+    """What is merely late at boot."""
+    if services.guard.is_awaited():
+        return Obstacle("the guard", keeps_place=True)
+    if file.worker.engine != "generic" and not services.paths.confined:
+        if boot.gpu_is_late():
+            return Obstacle("the GPU: its driver is not loaded; try nvidia-smi")
+        if boot.network_is_late():
+            return Obstacle("the network", keeps_place=True)
+    return None
 
 
 class StartGate:
@@ -42,39 +55,32 @@ class StartGate:
         self.unprepared = Obstacle(reason)
         self._services.changed()
 
-    async def prepare(self) -> None:
-        while True:
-            try:
-                self.image_id = await self._services.runtimes.of(self.file.worker).fetch(
-                    self.file, self._on_pull
-                )
-                break
-            except Unavailable as error:
-                self.wait_for(str(error))
-            except CannotLaunch as error:
-                self._report(Refused(error.diagnosis))
-                return
-            finally:
-                pulled, self.pulling = self.pulling, False
-            await asyncio.sleep(RETRY_S * (10 if pulled else 1))
+    async def prepare(self, check: Callable[[WorkerFile, str | None], Awaitable[None]]) -> bool:
+        """False if it must be tried again."""
+        try:
+            self.image_id = await self._services.runtimes.of(self.file.worker).fetch(self.file, self._on_pull)
+            self.pulling = False
+            await check(self.file, self.image_id)
+        except Unavailable as error:
+            pulled, self.pulling = self.pulling, False
+            self.wait_for(str(error))
+            await asyncio.sleep(_NEXT_PULL_S if pulled else 0)
+            return False
+        except CannotLaunch as error:
+            self._report(Refused(error.diagnosis))
+            return True
         self._budget = Budget(self._services, self.file, self.image_id)
         self.unprepared = None
         self._services.changed()
+        return True
 
     def _on_pull(self, percent: float | None) -> None:
         self.pulling, self.pull_percent = True, percent
         self.unprepared = Obstacle(f"its image, {self.file.worker.image}")
 
     def _obstacle(self) -> Obstacle | None:
-        if self.unprepared:
-            return self.unprepared
-        if self._services.guard.is_awaited():
-            return Obstacle("the guard", keeps_place=True)
-        if self.file.worker.engine != "generic" and not self._services.paths.confined:
-            if boot.gpu_is_late():
-                return Obstacle("the GPU: its driver is not loaded; try nvidia-smi")
-            if boot.network_is_late():
-                return Obstacle("the network", keeps_place=True)
+        if obstacle := self.unprepared or host_obstacle(self._services, self.file):
+            return obstacle
         if objection := objection_to(self._services, self.file):
             if objection.diagnosis:
                 self._report(HostFault(objection.diagnosis))

@@ -2,14 +2,13 @@
 
 import asyncio
 import time
-from typing import Any
 
 from spark_agent.host import flight_record
 from spark_agent.host.boot import boot_id
 from spark_agent.host.flight_record import FlightSample
 from spark_agent.model.causes import Cause, Diagnosis
 from spark_agent.model.text import size_text
-from spark_agent.supervisor import incident_book
+from spark_agent.supervisor import incident_book, memory_curve
 from spark_agent.supervisor.services import Services
 
 # Hosts have frozen with up to 9 GiB of 120 left.
@@ -24,7 +23,7 @@ async def look_back(services: Services) -> None:
             services.store,
             None,
             _diagnose(samples),
-            memory=[_plain(sample) for sample in samples],
+            memory=[memory_curve.plain(sample) for sample in samples],
             at_unix_s=samples[-1].at_unix_s if samples else None,
         )
     mark(services, clean=False)
@@ -32,12 +31,6 @@ async def look_back(services: Services) -> None:
 
 def mark(services: Services, *, clean: bool) -> None:
     services.store.put("agent", "boot", {"id": boot_id(), "clean": clean})
-
-
-def _plain(sample: FlightSample) -> dict[str, Any]:
-    largest = [{"name": c.name, "usage_mib": c.usage_mib} for c in sample.consumers[:3]]
-    fields = sample._asdict() | {"consumers": largest}
-    return {key: value for key, value in fields.items() if key not in ("workers", "at_monotonic_s")}
 
 
 def _diagnose(samples: list[FlightSample]) -> Diagnosis:

@@ -14,7 +14,9 @@ from spark_agent.model.states import AT_REST, SERVING
 from spark_agent.store import incidents
 from spark_agent.supervisor import drill, last_good, views
 from spark_agent.supervisor.agent import Supervisor
+from spark_agent.supervisor.api import Caller
 from spark_agent.supervisor.fleet import Changes
+from spark_agent.supervisor.group.rank import Rank
 
 Replies = AsyncGenerator[Any, None]
 _FLUSH_DEADLINE_S = 10
@@ -27,6 +29,7 @@ class Request(BaseModel):
     count: int = Field(20, ge=0, lt=2**63)
     follow: bool = False
     skip_admission: bool = False
+    ask: Any = None
 
 
 async def _status(agent: Supervisor, request: Request) -> Replies:
@@ -38,6 +41,10 @@ async def _follow(agent: Supervisor, request: Request) -> Replies:
     while True:
         yield _view(agent, request.name)
         await agent.bell.wait(0.5)
+
+
+def _rank_named(agent: Supervisor, name: str) -> Rank | None:
+    return next((rank for rank in agent.ranks.shown() if rank.name == name), None)
 
 
 def _view(agent: Supervisor, name: str) -> views.View:
@@ -89,7 +96,7 @@ async def _reload(agent: Supervisor, request: Request) -> Replies:
 
 
 async def _logs(agent: Supervisor, request: Request) -> Replies:
-    output = agent.fleet.get(request.name).output
+    output = (_rank_named(agent, request.name) or agent.fleet.get(request.name)).output
     if not request.follow:
         yield output.last(request.count)
         return
@@ -112,13 +119,17 @@ async def _incident(agent: Supervisor, request: Request) -> Replies:
     yield incident
 
 
+async def _rank(agent: Supervisor, request: Request) -> Replies:
+    yield await agent.ranks.answer(request.ask)
+
+
 async def _drill(agent: Supervisor, request: Request) -> Replies:
     async with contextlib.aclosing(drill.run(agent)) as results:
         async for result in results:
             yield result
 
 
-_FOR_ANYONE = {"status", "follow", "incidents"}
+_ALLOWED = {Caller.OTHER: {"status", "follow", "incidents"}, Caller.HEAD: {"rank"}}
 _VERBS: dict[str, Callable[[Supervisor, Request], Replies]] = {
     "status": _status,
     "follow": _follow,
@@ -132,17 +143,21 @@ _VERBS: dict[str, Callable[[Supervisor, Request], Replies]] = {
     "reload": _reload,
     "logs": _logs,
     "drill": _drill,
+    "rank": _rank,
 }
 
 
-async def answer(agent: Supervisor, raw: dict[str, Any], privileged: bool) -> Replies:
+async def answer(agent: Supervisor, raw: dict[str, Any], caller: Caller) -> Replies:
     try:
         request = Request.model_validate(raw)
     except ValidationError as error:
         first = error.errors()[0]
         raise BadInput(f"Bad request: {first['loc'][0]}: {first['msg']}") from None
-    if not privileged and request.verb not in _FOR_ANYONE:
+    if caller is not Caller.OWNER and request.verb not in _ALLOWED[caller]:
         raise AgentError("Only root, or the user who runs the agent, may do that. Try again with sudo.")
+    rank = _rank_named(agent, request.name)
+    if rank and request.verb not in ("logs", "incidents"):
+        raise BadInput(f"{rank.name} is a group whose head is {rank.head}. Give that command there.")
     if verb := _VERBS.get(request.verb):
         async with contextlib.aclosing(verb(agent, request)) as replies:
             async for reply in replies:

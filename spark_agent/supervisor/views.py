@@ -5,7 +5,9 @@ from typing import Any
 
 from spark_agent.model.states import RUNNING, State
 from spark_agent.model.text import duration_text, size_text
+from spark_agent.policy.group import SILENCE_S
 from spark_agent.supervisor.fleet import Fleet
+from spark_agent.supervisor.group.rank import Rank
 from spark_agent.supervisor.services import Services
 from spark_agent.supervisor.worker import Supervised
 
@@ -20,6 +22,7 @@ _BLANK: View = {
     "needs_restart": False,
     "rates": {},
     "warnings": [],
+    "ranks": [],
 }
 
 
@@ -36,7 +39,10 @@ def _never_loaded(name: str, error: str) -> View:
 
 def worker(services: Services, one: Supervised, config_error: str | None) -> View:
     life, watched, spec = one.life, one.watched, one.running_spec
-    view = {"name": one.name, "state": life.state, **_BLANK} | {
+    view: View = {
+        "name": one.name,
+        "state": life.state,
+        **_BLANK,
         "engine": spec.engine,
         "runtime": services.runtimes.of(spec).name,
         "image": spec.image,
@@ -50,6 +56,7 @@ def worker(services: Services, one: Supervised, config_error: str | None) -> Vie
         "last_incident": one.last_incident,
         "config_error": config_error,
         "detail": _detail(one),
+        "ranks": one.group_view()["ranks"],
         "well": life.state not in _UNWELL and not config_error,
     }
     if one.gate and one.gate.pulling:
@@ -63,6 +70,34 @@ def worker(services: Services, one: Supervised, config_error: str | None) -> Vie
     return view
 
 
+def rank(one: Rank) -> View:
+    """The whole group, as its head last described it."""
+    described = {
+        key: one.group[key]
+        for key in ("state", "engine", "restarts", "last_cause", "ranks")
+        if key in one.group
+    }
+    view = {
+        "name": one.name,
+        "state": State.WAITING,
+        **_BLANK,
+        **described,
+        "detail": f"its head is {one.head}",
+    }
+    silent_s = time.monotonic() - one.heard_s
+    if silent_s > SILENCE_S or not described:
+        view |= {
+            "ranks": [],
+            "detail": f"no word from its head, {one.head}, for {duration_text(round(silent_s))}",
+        }
+        view["state"] = (
+            State.WAITING if not one.watched else State.SUSPECT if one.is_serving else State.STARTING
+        )
+    if one.watched and (run := one.watched.run).instance.alive:
+        view |= {"pid": run.instance.pid, "memory_mib": run.consumer.usage_mib if run.consumer else None}
+    return view | {"well": view["state"] not in _UNWELL}
+
+
 def _detail(one: Supervised) -> str:
     life = one.life
     if life.state is State.WAITING and one.gate:
@@ -73,4 +108,6 @@ def _detail(one: Supervised) -> str:
         return f"{size_text(one.watched.run.missing_mib)} of its memory is not back yet"
     if life.state is State.SUSPECT:
         return one.suspicion
+    if one.running_spec.watch and not one.running_spec.watch.can_restart:
+        return "watched: the agent only reports on it"
     return f"cannot start again: waiting for {one.cannot_start}" if one.cannot_start else ""

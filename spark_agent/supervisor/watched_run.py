@@ -4,14 +4,16 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import structlog
 
 from spark_agent.config.load import WorkerFile
 from spark_agent.host.ports import port_holder, port_is_taken
 from spark_agent.model.causes import Cause, Diagnosis
-from spark_agent.model.events import End, Event, Happened
+from spark_agent.model.events import End, Ended, Event, Happened
 from spark_agent.runtimes.base import CannotLaunch, Instance
+from spark_agent.supervisor import memory_curve
 from spark_agent.supervisor.blame import blame
 from spark_agent.supervisor.budget import Budget
 from spark_agent.supervisor.cache_keeper import CacheKeeper
@@ -48,31 +50,34 @@ class WatchedRun:
         self.exit_code: int | None = None
         self.outdated = False
         self._cleared: asyncio.Task[None] | None = None
-        self.run = run = Run(services, file, record, instance, self._on_lines)
-        self.monitor = Monitor(
+        self.memory_curve: list[dict[str, Any]] = []
+        self.run = Run(services, file, record, instance, self._on_lines)
+        self.run.is_busy = lambda: self.monitor.idle is False
+        self.monitor = self._new_monitor(was_ready=record.ready_monotonic_s is not None)
+        self._monitoring = spawn(self._monitor(), f"watching {file.name}")
+        self._watchers = [spawn(self._await_exit(), f"awaiting the exit of {file.name}")]
+        self._keeper: asyncio.Task[None] | None = None
+
+    def _new_monitor(self, *, was_ready: bool) -> Monitor:
+        run, services = self.run, self._services
+        return Monitor(
             RunContext(
-                name=file.name,
-                worker=file.worker,
-                environment=file.environment,
+                name=run.name,
+                worker=run.file.worker,
+                environment=run.file.environment,
                 paths=services.paths,
-                notes=services.worker_notes(file.name),
-                started_unix_s=record.started_unix_s,
-                was_ready=record.ready_monotonic_s is not None,
-                pids=instance.pids,
+                notes=services.worker_notes(run.name),
+                started_unix_s=run.record.started_unix_s,
+                was_ready=was_ready,
+                pids=run.instance.pids,
                 paused_s=lambda: run.paused_s,
                 kcompactd_cpu_percent=lambda: services.duty_view("compaction").get("kcompactd_cpu_percent"),
                 busy_neighbours=lambda: [
                     r.name for r in services.runs.values() if r is not run and r.is_busy()
                 ],
-                report=report,
+                report=self._report,
             )
         )
-        run.is_busy = lambda: self.monitor.idle is False
-        self._watchers = [
-            spawn(self._monitor(), f"watching {file.name}"),
-            spawn(self._await_exit(), "awaiting an exit"),
-        ]
-        self._keeper: asyncio.Task[None] | None = None
 
     def _on_lines(self, lines: list[str]) -> None:
         self._output.add(lines)
@@ -116,8 +121,8 @@ class WatchedRun:
     def log_tail(self) -> list[str]:
         return self._output.last(min(self._output.count - self._first_line, TAIL_LINES))
 
-    async def end(self, end: End) -> Diagnosis | None:
-        for watcher in self._watchers:
+    async def end(self, end: End) -> Ended:
+        for watcher in self._monitoring, *self._watchers:
             watcher.cancel()
         if self.run.instance.alive:
             self._alive_at_s = time.monotonic()
@@ -131,8 +136,10 @@ class WatchedRun:
             )
         except Exception:  # whatever went wrong here, the worker must not stay `stopping` for ever
             log.exception(f"internal error while stopping {self.run.name}", worker=self.run.name, kind="bug")
-            return end.failure or (Diagnosis(Cause.UNKNOWN, "it exited") if end.died else None)
-        return diagnosis
+            return Ended(end.failure or (Diagnosis(Cause.UNKNOWN, "it exited") if end.died else None))
+        if kill := self._services.guard.kill_of(self.run.record.run_id):
+            self.memory_curve = await memory_curve.before_kill(self._services.paths, kill)
+        return Ended(diagnosis)
 
     async def drain(self, *, await_memory: bool) -> None:
         self._cleared = self._cleared or spawn(self.run.clear(), f"clearing up after {self.run.name}")
@@ -141,11 +148,11 @@ class WatchedRun:
             await self.run.await_memory()
 
 
-async def start_run(
-    services: Services, file: WorkerFile, image_id: str | None, has_file: bool, output: Output, report: Report
-) -> WatchedRun:
+async def launch_worker(
+    services: Services, file: WorkerFile, launched_as: WorkerFile, image_id: str | None, has_file: bool
+) -> tuple[RunRecord, Instance, CacheKeeper]:
+    """A rank is launched with flags that its file does not have."""
     worker = file.worker
-    await _require_free_port(services, file)
     keeper = CacheKeeper(services, file.name, worker.engine, Budget(services, file, image_id).need_mib())
     await keeper.before_load()
     record = RunRecord(
@@ -156,15 +163,13 @@ async def start_run(
         has_file=has_file,
         image_id=image_id,
     )
-    instance = await launch(services, file, record)
+    instance = await launch(services, launched_as, record)
     runtime = services.runtimes.of(worker).name
     log.info(f"{file.name} is starting ({runtime}, pid {instance.pid})", worker=file.name, kind="starting")
-    watched = WatchedRun(services, file, record, instance, output, report)
-    watched.keep_caches(keeper)
-    return watched
+    return record, instance, keeper
 
 
-async def _require_free_port(services: Services, file: WorkerFile) -> None:
+async def require_free_port(services: Services, file: WorkerFile) -> None:
     """ds4 would find out only after its whole load, and meanwhile we would take the other server for it."""
     host, port = file.worker.host, file.worker.port
     if port and not await poll(lambda: not port_is_taken(host, port), _PORT_PATIENCE_S):

@@ -18,11 +18,12 @@ from spark_agent.policy.lifecycle import Life, Rules, step
 from spark_agent.runtimes.base import CannotLaunch, Unavailable
 from spark_agent.store.incidents import Incident
 from spark_agent.supervisor import adoption, incident_book, last_good, narration
+from spark_agent.supervisor.launcher import Launcher
 from spark_agent.supervisor.output import Output
 from spark_agent.supervisor.services import Services
 from spark_agent.supervisor.start_gate import RETRY_S, StartGate, objection_to
 from spark_agent.supervisor.tasks import spawn
-from spark_agent.supervisor.watched_run import WatchedRun, start_run
+from spark_agent.supervisor.watched_run import WatchedRun
 
 log = structlog.get_logger()
 
@@ -48,6 +49,7 @@ class Supervised:
         )
         self.last_incident: Incident | None = saved.get("last_incident")
         self.output = Output(self._notes.get("log_tail") or () if self._persists else ())
+        self.launcher = Launcher(services, self.output, self.dispatch, self.group_view)
         self.gate: StartGate | None = None
         self.watched: WatchedRun | None = None
         self.cannot_start: str | None = None
@@ -62,6 +64,17 @@ class Supervised:
     def running_spec(self) -> Worker:
         """The configuration that runs, which an edit may have left behind."""
         return self.watched.run.file.worker if self.watched else self.file.worker
+
+    def group_view(self) -> dict[str, Any]:
+        """What status shows of a group, on each of its nodes."""
+        head, life = self.launcher.head, self.life
+        return {
+            "state": life.state,
+            "engine": self.running_spec.engine,
+            "restarts": life.restarts,
+            "last_cause": self.last_incident["cause"] if self.last_incident else None,
+            "ranks": head.ranks(self.watched.run if self.watched else None) if head else [],
+        }
 
     def begin(self) -> None:
         if self.life.state is State.WAITING:
@@ -174,32 +187,29 @@ class Supervised:
         if found:
             self._leave_queue()
             self._task = None
-            self.watched = WatchedRun(
-                self._services, found.file, found.record, found.instance, self.output, self.dispatch
-            )
+            self.watched = self.launcher.take_over(found.file, found.record, found.instance)
             self.watched.follow(self.file)
             self.dispatch(Adopted(found.record.ready_monotonic_s))
             if found.record.asked_to_end and self.life.goal is State.READY:
                 self.dispatch(Order.RESTART)
+        else:
+            self.launcher.nothing_runs(self.file)
         return bool(found)
 
     async def _queue(self, gate: StartGate) -> None:
-        if await self._adopt():
-            return
-        while self.cannot_start:
-            gate.wait_for(self.cannot_start)
+        while not await self._adopt():
+            if self.cannot_start:
+                gate.wait_for(self.cannot_start)
+            elif await gate.prepare(self.launcher.check):
+                if self.origin is Origin.DRILL:
+                    self.dispatch(Happened.ADMITTED)
+                return
             await asyncio.sleep(RETRY_S)
-        await gate.prepare()
-        if self.origin is Origin.DRILL:
-            self.dispatch(Happened.ADMITTED)
 
     async def _launch(self, image_id: str | None) -> None:
         self._leave_queue()
         try:
-            has_file = self.origin is Origin.FILE
-            self.watched = await start_run(
-                self._services, self.file, image_id, has_file, self.output, self.dispatch
-            )
+            self.watched = await self.launcher.start(self.file, image_id, has_file=self.origin is Origin.FILE)
         except CannotLaunch as error:
             self.dispatch(Failed(error.diagnosis))
         except Unavailable as error:
@@ -210,10 +220,10 @@ class Supervised:
     async def _end(self, end: End, launching: asyncio.Task[None] | None) -> None:
         if launching and not launching.done():  # half a launch cannot be stopped
             await asyncio.wait([launching])
-        diagnosis = await self.watched.end(end) if self.watched else end.failure
+        ended = await self.watched.end(end) if self.watched else Ended(end.failure)
         if self._persists:
             self._notes.put("log_tail", self.output.last(incident_book.TAIL_LINES))
-        self.dispatch(Ended(diagnosis))
+        self.dispatch(ended)
 
     async def _drain(self) -> None:
         if self.watched:
@@ -241,4 +251,5 @@ class Supervised:
             record.outcome,
             exit_code=watched.exit_code if watched else None,
             log_tail=watched.log_tail() if watched else (),
+            memory=watched.memory_curve if watched else (),
         )

@@ -9,6 +9,7 @@ import pytest
 from spark_agent.host.sockets import short_address
 from spark_agent.model.errors import AgentError
 from spark_agent.supervisor import verbs
+from spark_agent.supervisor.api import Caller
 from tests.harness import Agent
 
 
@@ -20,7 +21,7 @@ def test_nonsense_gets_an_error_and_the_agent_goes_on(tmp_path):
             b"[]\n",
             b'{"verb": "logs", "count": -1}\n',
             b'{"verb": "dance"}\n',
-            b"[" * 70000,
+            b"[" * 70000 + b"\n",
         ):
             with (
                 socket.socket(socket.AF_UNIX) as connection,
@@ -37,9 +38,10 @@ def test_nonsense_gets_an_error_and_the_agent_goes_on(tmp_path):
     "verb",
     ["start", "restart", "stop", "remove", "rollback", "reload", "logs", "incident", "drill", "selftest"],
 )
-def test_other_users_can_change_nothing_and_read_no_log(verb):
+@pytest.mark.parametrize("caller", [Caller.OTHER, Caller.HEAD])
+def test_other_users_can_change_nothing_and_read_no_log(verb, caller):
     with pytest.raises(AgentError, match="sudo"):
-        asyncio.run(anext(verbs.answer(None, {"verb": verb, "name": "model"}, privileged=False)))
+        asyncio.run(anext(verbs.answer(None, {"verb": verb, "name": "model"}, caller)))
 
 
 def test_commands_exit_3_without_an_agent(agent):

@@ -47,7 +47,7 @@ def test_slow_follower_is_told_what_it_missed():
 
 def test_log_file_stays_small_on_disk_and_loses_nothing(tmp_path):
     (tmp_path / "state").mkdir()
-    log, block = LogFile(under(str(tmp_path)), "model"), b"x" * (128 << 10)
+    log, block = LogFile.of(under(str(tmp_path)), "model"), b"x" * (128 << 10)
 
     async def write_and_follow():
         log.create()

@@ -1,0 +1,1 @@
+"""One model across several Sparks: the head that owns the group, and the ranks that its peers run."""

@@ -1,0 +1,196 @@
+"""The head of a group: checks the nodes, numbers each start, and makes its peers' ranks follow rank 0."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import structlog
+
+from spark_agent.config.load import WorkerFile
+from spark_agent.host.files import replace_file
+from spark_agent.model.causes import Cause, Diagnosis
+from spark_agent.model.group import Facts, Order, Slot, Stage
+from spark_agent.policy import fabric, group
+from spark_agent.policy.ranks import Place, meeting_port
+from spark_agent.runtimes.base import CannotLaunch, Unavailable
+from spark_agent.supervisor.group import node
+from spark_agent.supervisor.group.channel import NoAnswer
+from spark_agent.supervisor.group.member import Member
+from spark_agent.supervisor.group.messages import Ask, Launch, Spec
+from spark_agent.supervisor.run import Run
+from spark_agent.supervisor.services import Services
+from spark_agent.supervisor.tasks import Bell
+
+log = structlog.get_logger()
+_FIRST_CONTACT_S = 10
+
+
+class Head:
+    def __init__(
+        self, services: Services, name: str, peers: tuple[str, ...], describe: Callable[[], dict[str, Any]]
+    ) -> None:
+        self._services, self.name, self.peers = services, name, peers
+        self.node = socket.gethostname() if socket.gethostname() not in peers else "the head"
+        saved = services.store.get("groups", name) or {}
+        self.number: int = saved.get("number", 0)
+        self._addresses: dict[str, str] = saved.get("addresses", {})
+        # None until it is known whether rank 0 has outlived the last supervisor.
+        self._stop: bool | None = None
+        self._grace_s = 0.0
+        self._launches: dict[str, Launch] = {}
+        self._warned: set[str] = set()
+        self._bell = Bell()
+        self.serving = False
+        self._describe = describe
+        self.members = [Member(services.paths, name, peer, self._compose, self._bell.ring) for peer in peers]
+
+    def _compose(self, member: Member) -> Ask:
+        ask = Ask(name=self.name, serving=self.serving, grace_s=self._grace_s, group=self._describe())
+        if self._stop:
+            ask.order = group.clearing_order(self.number, member.slot)
+        elif self._stop is False:
+            ask.order = Order(self.number, stop=False)
+            ask.launch = self._launches.get(member.name)
+        return ask
+
+    def _order(self, *, stop: bool, grace_s: float = 0) -> None:
+        if stop != self._stop:
+            self._stop, self._grace_s, self.serving = stop, grace_s, False
+            for member in self.members:
+                member.tell_now()
+
+    def resume(self, *, serving: bool) -> None:
+        """Rank 0 runs, so its peers' ranks are wanted."""
+        self._order(stop=False)
+        self.serving = serving
+
+    def stop(self, grace_s: float) -> None:
+        self._launches = {}
+        self._order(stop=True, grace_s=grace_s)
+
+    def close(self) -> None:
+        for member in self.members:
+            member.close()
+
+    def ranks(self, run: Run | None) -> list[dict[str, Any]]:
+        alive = run if run and run.instance.alive else None
+        own = {
+            "rank": 0,
+            "node": self.node,
+            "state": Stage.GONE if not run else Stage.RUNNING if alive and not self._stop else Stage.ENDING,
+            "pid": alive.instance.pid if alive else None,
+            "memory_mib": alive.consumer.usage_mib if alive and alive.consumer else None,
+        }
+        return [own, *(member.view(rank) for rank, member in enumerate(self.members, 1))]
+
+    async def until(self, condition: Callable[[Member], bool]) -> None:
+        """Until it holds for each peer that still answers."""
+        while not all(member.is_silent or condition(member) for member in self.members):
+            await self._bell.wait(1)
+
+    def is_clear(self, member: Member) -> bool:
+        return group.next_number(self.number, [member.slot]) is not None
+
+    async def check(self, file: WorkerFile, image_id: str | None) -> fabric.Wiring:
+        """Raises Unavailable with all that keeps the group from starting."""
+        self.stop(0)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(
+                self.until(lambda m: bool(m.problem) or self.is_clear(m)), _FIRST_CONTACT_S
+            )
+        for member in self.members:
+            if member.problem or member.slot is None:
+                raise Unavailable(f"its peer {member.name}: {member.problem or 'connecting'}")
+            if not self.is_clear(member):
+                raise Unavailable(f"its peer {member.name}, where the last rank or its memory is still there")
+        nodes = {self.node: await node.facts(self._services, file, image_id, None)}
+        for member in self.members:
+            nodes[member.name] = await self._facts_of(member, file)
+        wiring = fabric.plan(nodes, file.environment)
+        problems, warnings = fabric.differences(nodes, can_download=node.can_download(file))
+        problems += wiring.problems
+        for text in {*warnings, *wiring.warnings, *wiring.problems} - self._warned:
+            self._warned.add(text)
+            log.warning(f"{self.name}: {text}", worker=self.name, kind="group-check")
+        if problems:
+            raise Unavailable(f"its peers: {'; '.join(problems)}")
+        return wiring
+
+    async def _facts_of(self, member: Member, file: WorkerFile) -> Facts:
+        try:
+            facts = (await member.ask(Ask(name=self.name, facts_for=_spec(file)))).facts
+        except NoAnswer as error:
+            raise Unavailable(f"its peer {member.name}: {error}") from None
+        if facts is None:
+            raise Unavailable(f"its peer {member.name}, which does not describe itself")
+        folder = f"{self._services.paths.state}/peer-links"
+        with contextlib.suppress(OSError):  # for the doctor, who compares MTUs
+            os.makedirs(folder, exist_ok=True)
+            links = {"version": 1, "links": [dataclasses.asdict(link) for link in facts.links]}
+            replace_file(f"{folder}/{member.name}.json", json.dumps(links).encode())
+        return facts
+
+    async def launch_peers(self, file: WorkerFile, image_id: str | None) -> WorkerFile:
+        """The peers' ranks go first, and wait for rank 0. Returns the file that rank 0 is launched from."""
+        wiring = await self.check(file, image_id)
+        number = group.next_number(self.number, [member.slot for member in self.members])
+        if number is None:
+            raise Unavailable("its peers")
+        # The order stays `stop` for the old number until the new one is on disk.
+        self._services.store.put("groups", self.name, {"number": number, "addresses": wiring.addresses})
+        await self._services.store.flush()
+        self.number, self._addresses = number, wiring.addresses
+        names, head_address = [self.node, *self.peers], wiring.addresses[self.node]
+        port = file.worker.master_port or meeting_port(number)
+        places = {
+            name: Place(rank, len(names), wiring.addresses[name], head_address, port)
+            for rank, name in enumerate(names)
+        }
+        self._launches = {
+            name: Launch(spec=_spec(file), place=places[name], environment=wiring.environments[name])
+            for name in self.peers
+        }
+        self._order(stop=False)
+        await self.until(lambda member: self._has_launched(member) or self._has_given_up(member))
+        self._launches = {}
+        for rank, member in enumerate(self.members, 1):
+            if self._has_given_up(member) and (failure := member.report.failure):
+                summary = f"rank {rank} on {member.name}: {failure.summary}"
+                raise CannotLaunch(summary, failure.remedy, restart_helps=failure.restart_helps)
+            if not self._has_launched(member):
+                raise Unavailable(f"its peer {member.name}, which dropped out during the launch")
+        return node.at_place(file, places[self.node], wiring.environments[self.node])
+
+    def _has_launched(self, member: Member) -> bool:
+        return member.slot == Slot(self.number, Stage.RUNNING) and member.report.pid is not None
+
+    def _has_given_up(self, member: Member) -> bool:
+        return group.has_dropped_out(self.number, member.slot) and member.report.ended
+
+    async def first_loss(self, check_now: Callable[[], None]) -> Diagnosis:
+        """Returns when a peer's rank is lost. A silent peer is not that: only rank 0's tokens can tell."""
+        checked_s = 0.0
+        while True:
+            for rank, member in enumerate(self.members, 1):
+                if group.has_dropped_out(self.number, member.slot):
+                    return Diagnosis(Cause.PEER_LOST, f"rank {rank} on {member.name} is gone")
+            silent = [member for member in self.members if member.is_silent]
+            if silent and time.monotonic() - checked_s > group.SILENCE_S:
+                checked_s = time.monotonic()
+                if self.serving:
+                    check_now()
+                elif not (
+                    await node.knock(self._addresses.get(silent[0].name, ""), meeting_port(self.number))
+                )[0]:
+                    return Diagnosis(Cause.PEER_LOST, f"{silent[0].name} went away during the start")
+            await self._bell.wait(1)
+
+
+def _spec(file: WorkerFile) -> Spec:
+    return Spec(text=file.text, secrets=dict(file.secrets))

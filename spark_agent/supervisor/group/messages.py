@@ -1,0 +1,56 @@
+"""What goes over the wire between a head and a peer.
+
+Unknown fields are ignored and new ones have defaults, so releases mix. Else PROTOCOL rises.
+"""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from spark_agent import __version__
+from spark_agent.config.worker import NAME
+from spark_agent.model.causes import Diagnosis
+from spark_agent.model.group import Facts, Order, Slot
+from spark_agent.policy.ranks import Place
+
+PROTOCOL = 1
+LONG_POLL_S = 2.0
+
+
+class Spec(BaseModel):
+    text: str
+    secrets: dict[str, str] = Field(repr=False)
+
+
+class Launch(BaseModel):
+    spec: Spec
+    place: Place
+    environment: dict[str, str]
+
+
+class Ask(BaseModel):
+    protocol: int = PROTOCOL
+    version: str = __version__
+    head: str = ""  # set on the peer, from the key that was used
+    name: str = Field(pattern=f"^{NAME.pattern}$")
+    order: Order | None = None
+    launch: Launch | None = None
+    grace_s: float = 0
+    serving: bool = False
+    facts_for: Spec | None = None
+    seen: str = ""  # the `stamp` of the last report: the answer waits until it is out of date
+    group: dict[str, Any] = {}
+
+
+class Report(BaseModel):
+    version: str = __version__
+    stamp: str = ""
+    slot: Slot = Slot()
+    pid: int | None = None
+    memory_mib: int | None = None
+    ended: bool = True  # its processes are gone, and what follows is final
+    failure: Diagnosis | None = None
+    failure_age_s: float = 0
+    was_frozen: bool = False
+    log_tail: list[str] = []
+    facts: Facts | None = None

@@ -1,0 +1,105 @@
+"""What head and peers alike do on their own node."""
+
+import asyncio
+import hashlib
+import json
+import os
+import pwd
+from dataclasses import replace
+
+from spark_agent.config.load import WorkerFile
+from spark_agent.config.mounts import host_path
+from spark_agent.engines.arguments import option, words
+from spark_agent.host.boot import boot_id
+from spark_agent.model.fabric import Link
+from spark_agent.model.group import Facts
+from spark_agent.policy.ranks import Place, rank_command
+from spark_agent.selftest import driver
+from spark_agent.supervisor.services import Services
+
+_KNOCK_S = 3
+
+
+def at_place(file: WorkerFile, place: Place, environment: dict[str, str]) -> WorkerFile:
+    """The file as this rank launches it. The owner's variables win over the fabric's."""
+    worker = file.worker
+    command = tuple(rank_command(worker.engine, worker.command, place))
+    docker = worker.docker
+    if worker.image:
+        rdma = ("/dev/infiniband",) * (
+            os.path.isdir("/dev/infiniband") and "/dev/infiniband" not in docker.devices
+        )
+        memlock = ("memlock=-1",) * (bool(rdma) and not any(u.startswith("memlock=") for u in docker.ulimits))
+        docker = docker.model_copy(
+            update={"devices": docker.devices + rdma, "ulimits": docker.ulimits + memlock}
+        )
+    changes = {"command": command, "env": environment | worker.env, "docker": docker}
+    return replace(file, worker=worker.model_copy(update=changes))
+
+
+async def facts(services: Services, file: WorkerFile, image_id: str | None, obstacle: str | None) -> Facts:
+    return Facts(
+        boot=boot_id(),
+        links=await asyncio.to_thread(_links),
+        driver=driver.identity(),
+        image=await _content_of(services, image_id) if image_id else None,
+        has_model=_has_model(file),
+        obstacle=obstacle,
+    )
+
+
+def _links() -> tuple[Link, ...]:
+    from spark_agent.host.fabric import read_links  # pyroute2 takes 20 MiB, which only a group pays
+
+    return tuple(read_links())
+
+
+async def _content_of(services: Services, image_id: str) -> str:
+    """Docker's two image stores give the same image different ids."""
+    async with services.runtimes.docker.api() as docker:
+        image = await docker.images.inspect(image_id)
+    content = image["RootFS"].get("Layers"), (image.get("Config") or {}).get("Env") or []
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
+
+
+def _model(file: WorkerFile) -> str | None:
+    given = words(file.worker.command)
+    after_serve = given[given.index("serve") + 1 :][:1] if "serve" in given else []
+    positional = next((word for word in after_serve if not word.startswith("-")), None)
+    return option(file.worker.command, file.environment, "--model", "--model-path") or positional
+
+
+def can_download(file: WorkerFile) -> bool:
+    offline = file.environment.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
+    return not offline and not (_model(file) or "").startswith(("/", "."))
+
+
+def _has_model(file: WorkerFile) -> bool | None:
+    worker, environment, model = file.worker, file.environment, _model(file)
+    if not model or "$" in model:
+        return None
+    if not model.startswith(("/", ".")):
+        try:
+            home = pwd.getpwnam(worker.user).pw_dir if worker.user and not worker.image else None
+        except KeyError:
+            return None
+        home = environment.get("HOME") or home or ("/root" if worker.image else os.path.expanduser("~"))
+        hub = (
+            environment.get("HF_HUB_CACHE")
+            or f"{environment.get('HF_HOME') or f'{home}/.cache/huggingface'}/hub"
+        )
+        model = f"{hub}/models--{model.replace('/', '--')}/snapshots"
+    path = host_path(worker, model)
+    return None if path is None else os.path.exists(path)
+
+
+async def knock(address: str, port: int) -> tuple[bool, bool]:
+    """Whether the host answers at all, and whether the port is open."""
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(address, port), _KNOCK_S)
+    except ConnectionRefusedError:
+        return True, False
+    except OSError:
+        return False, False
+    writer.close()
+    return True, True

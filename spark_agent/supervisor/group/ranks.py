@@ -1,0 +1,124 @@
+"""This Spark as a peer: answers the heads that have ranks here."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import ValidationError
+
+from spark_agent import __version__
+from spark_agent.config.load import WorkerFile
+from spark_agent.model.errors import AgentError
+from spark_agent.model.group import Facts, Stage
+from spark_agent.policy.lifecycle import FAILED_GRACE_S
+from spark_agent.runtimes.base import CannotLaunch, Unavailable
+from spark_agent.supervisor.budget import Budget
+from spark_agent.supervisor.group import node
+from spark_agent.supervisor.group.messages import LONG_POLL_S, PROTOCOL, Ask, Report
+from spark_agent.supervisor.group.rank import TOPIC, Rank, rank_file
+from spark_agent.supervisor.services import Services
+from spark_agent.supervisor.start_gate import host_obstacle, objection_to
+
+_SHOWN_S = 120
+_FETCH_PATIENCE_S = 5
+
+
+class Ranks:
+    def __init__(
+        self, services: Services, is_own: Callable[[str], bool], occupant: Callable[[], str | None]
+    ) -> None:
+        self._services, self._is_own, self._occupant = services, is_own, occupant
+        self.by_name: dict[str, Rank] = {}
+        self._fetches: dict[str, asyncio.Task[str | None]] = {}
+
+    def begin(self) -> None:
+        names = (name for name in self._services.store.keys(TOPIC) if not self._is_own(name))
+        self.by_name = {name: Rank(self._services, name) for name in names}
+
+    def occupant(self) -> str | None:
+        busy = (r for r in self.by_name.values() if r.slot.stage is not Stage.GONE and not r.is_serving)
+        return next((f"a rank of {rank.name} is starting or stopping" for rank in busy), None)
+
+    def shown(self) -> list[Rank]:
+        return [
+            rank
+            for rank in self.by_name.values()
+            if rank.slot.stage is not Stage.GONE
+            or (rank.group and time.monotonic() - rank.heard_s < _SHOWN_S)
+        ]
+
+    async def close(self) -> None:
+        """Plain processes stop with the agent."""
+        for rank in self.by_name.values():
+            if rank.watched and not self._services.runtimes.of(rank.watched.run.file.worker).outlives_agent:
+                rank.stop(FAILED_GRACE_S)
+                while not rank.report().ended:
+                    await rank.bell.wait(1)
+
+    async def answer(self, raw: Any) -> dict[str, Any]:
+        ask = _understood(raw)
+        if ask is None:  # `peer add` and `peer list` only say hello
+            return {"version": __version__, "protocol": PROTOCOL}
+        if self._is_own(ask.name):
+            raise AgentError(f"it has a worker of its own named {ask.name}; rename one of the two")
+        rank = self.by_name[ask.name] = self.by_name.get(ask.name) or Rank(self._services, ask.name)
+        if rank.slot.stage is not Stage.GONE and rank.head != ask.head:
+            raise AgentError(f"it runs a rank of {rank.head}'s group of the same name; rename one of the two")
+        if ask.facts_for:
+            return Report(facts=await self._facts(rank_file(ask.name, ask.facts_for))).model_dump(mode="json")
+        await rank.hear(ask)
+        if rank.report().stamp == ask.seen:
+            await rank.bell.wait(LONG_POLL_S)
+        report = rank.report()
+        if ask.order and ask.order.number != report.slot.number:
+            report.log_tail = []
+        return report.model_dump(mode="json")
+
+    async def _facts(self, file: WorkerFile) -> Facts:
+        services = self._services
+        try:
+            image_id = await self._fetched(file)
+            objection, late = objection_to(services, file), host_obstacle(services, file)
+            obstacle = (
+                (late and late.reason)
+                or (objection and objection.reason)
+                or ((occupant := self._occupant()) and f"its turn: {occupant}")
+                or Budget(services, file, image_id).shortfall()
+            )
+            return await node.facts(services, file, image_id, obstacle or None)
+        except Unavailable as error:
+            return await node.facts(services, file, None, str(error))
+        except CannotLaunch as error:
+            return await node.facts(services, file, None, f"its image: {error.diagnosis.summary}")
+
+    async def _fetched(self, file: WorkerFile) -> str | None:
+        """A pull goes on between the head's questions."""
+        key = file.worker.image or ""
+        if key not in self._fetches:
+            self._fetches[key] = asyncio.create_task(
+                self._services.runtimes.of(file.worker).fetch(file, lambda _: None)
+            )
+        fetch = self._fetches[key]
+        await asyncio.wait([fetch], timeout=_FETCH_PATIENCE_S)
+        if not fetch.done():
+            raise Unavailable(f"its pull of {key}")
+        self._fetches.pop(key, None)
+        return fetch.result()
+
+
+def _understood(raw: Any) -> Ask | None:
+    if not isinstance(raw, dict):
+        raise AgentError("the request makes no sense")
+    if raw.get("protocol", PROTOCOL) != PROTOCOL:
+        theirs = str(raw.get("version"))[:20]
+        raise AgentError(
+            f"its agent is {__version__}, which cannot work with {theirs}; give both the same release"
+        )
+    try:
+        return Ask.model_validate(raw) if "name" in raw else None
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise AgentError(
+            f"its agent, {__version__}, does not understand {field}; give both the same release"
+        ) from None

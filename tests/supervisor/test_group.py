@@ -1,0 +1,89 @@
+"""Two real agents on this machine. A script stands in for ssh; tests/groups has the real one."""
+
+import os
+import shlex
+import signal
+import sys
+
+import pytest
+
+from tests.harness import CLI, ROOT, Agent, free_port, is_alive, wait_for
+
+
+@pytest.fixture
+def peer(agent, tmp_path):
+    with Agent(tmp_path / "peer") as peer:
+        ssh = tmp_path / "bin/ssh"
+        ssh.parent.mkdir()
+        ssh.write_text(
+            f"#!/bin/sh\nSPARK_AGENT_HOME={peer.home} exec {shlex.join(CLI)} peer serve spark1 key\n"
+        )
+        ssh.chmod(0o755)
+        agent.environment["PATH"] = f"{ssh.parent}:{os.environ['PATH']}"
+        (agent.home / "etc/peers").mkdir()
+        (agent.home / "etc/peers/spark2.toml").write_text('host = "127.0.0.1"\n')
+        command = [sys.executable, "-S", ROOT / "tests/fakes/vllm_rank.py", "--port", free_port()]
+        agent.write_worker("big", command, engine="vllm", peers=["spark2"], master_port=free_port())
+        yield peer
+        print(peer.log())
+        assert "internal error" not in peer.log()
+
+
+def pids(agent, **facts):
+    agent.await_worker("big", **facts)
+    return wait_for(lambda: all(found := [rank["pid"] for rank in agent.worker("big")["ranks"]]) and found)
+
+
+def test_group_starts_fails_and_stops_as_one(agent, peer):
+    agent.start()
+    agent.await_worker("big", "waiting", detail="for its peer spark2: its agent is not running")
+    peer.start()
+    first = pids(agent)
+    assert [rank["rank"] for rank in peer.await_worker("big", pid=first[1])["ranks"]] == [0, 1]
+    assert "Give that command there" in peer.cli("stop", "big", code=2).stderr
+
+    os.kill(first[1], signal.SIGUSR1)  # it logs a fatal line, and stays up
+    second = pids(agent, restarts=1, last_cause="kernel-fault")
+    os.kill(second[0], signal.SIGKILL)
+    third = pids(agent, restarts=2, last_cause="engine-death")
+
+    on_peer, on_head = agent.incidents()
+    assert on_peer["summary"].startswith("rank 1 on spark2 failed first")
+    assert on_head["summary"].startswith("rank 0 on ")
+    for incident in on_peer, on_head:
+        assert {"world_size=2 rank=0", "== rank 1 on spark2 ==", "world_size=2 rank=1"} <= {
+            *incident["log_tail"]
+        }
+    assert peer.incidents() == []
+
+    agent.cli("stop", "big")
+    assert not any(map(is_alive, first + second + third))
+    peer.await_worker("big", "stopped")
+
+
+def test_group_outlives_either_agent_and_a_lost_peer_costs_no_retry(agent, peer):
+    peer.start()
+    running = pids(agent.start())
+    for node in agent, peer:
+        node.stop(signal.SIGKILL)
+        node.start()
+        peer.await_worker("big", pid=running[1])
+        assert pids(agent, restarts=0) == running
+
+    peer.close()  # as in a power cut: its processes and its run folder are gone
+    for record in peer.home.glob("run/runs/big.*"):
+        record.unlink()
+    peer.start()
+
+    assert not {*pids(agent, restarts=1, failures=0, last_cause="peer-lost")} & {*running}
+    assert not is_alive(running[0])
+
+
+def test_peer_of_another_protocol_says_why_not(agent):
+    agent.start()
+    with pytest.raises(AssertionError, match=r"cannot work with 9\.0; give both the same release"):
+        agent.call("rank", ask={"protocol": 99, "version": "9.0"})
+    assert agent.call("rank", ask={"name": "big", "from_the_future": 1})["slot"] == {
+        "number": 0,
+        "stage": "gone",
+    }

@@ -1,0 +1,72 @@
+"""Processes on the host. tests/system/test_watch.py has containers."""
+
+import contextlib
+import json
+import os
+import shlex
+import signal
+import subprocess
+
+import pytest
+
+from tests.harness import PUPPET, free_port, is_alive, tell, wait_for
+
+
+@pytest.fixture
+def server(agent, tmp_path):
+    """Started by its owner, with an old failure in its log."""
+    port, log = free_port(), tmp_path / "server.log"
+    log.write_text("the reactor is gone\n")
+    line = f"{shlex.join(PUPPET)} --port {port} >>{log} 2>&1 &"
+    pid = int(
+        subprocess.check_output(["sh", "-c", f"{line} echo $!"], env={**os.environ, "PYTHONUNBUFFERED": "1"})
+    )
+    wait_for(lambda: "loading" in log.read_text())
+    agent.start()
+    yield pid, port, line
+    with contextlib.suppress(OSError):
+        tell(port, "exit 0")
+
+
+def watch(agent, pid, *arguments):
+    said = agent.cli("watch", "theirs", "--pid", str(pid), *arguments).stdout
+    path = agent.workers / "theirs.toml"
+    path.write_text(
+        path.read_text() + '[health]\nfatal = ["the reactor is gone"]\n[restart]\nbackoff = "50ms"\n'
+    )
+    agent.stop(signal.SIGKILL)
+    (agent.home / "run/runs/theirs.json").unlink(missing_ok=True)  # so that the edit applies
+    agent.start().await_worker("theirs", pid=pid, runtime="watched")
+    return said
+
+
+def test_watched_process_comes_back_by_its_owners_command_and_outlives_the_watch(agent, server):
+    pid, port, line = server
+    watch(agent, pid, "--restart", line)
+    assert "is the worker theirs already" in agent.cli("watch", "again", "--pid", str(pid), code=2).stderr
+
+    tell(port, "say the reactor is gone")
+    second = agent.await_worker("theirs", restarts=1, last_cause="engine-death")["pid"]
+    assert not is_alive(pid)
+    assert len(agent.incidents()) == 1
+
+    agent.cli("remove", "theirs")
+    agent.stop()
+    assert is_alive(second)
+
+
+def test_without_a_restart_command_it_only_reports(agent, server):
+    pid, port, line = server
+    assert "it is only reported" in watch(agent, pid)
+
+    tell(port, "say the reactor is gone")
+    agent.await_worker("theirs", "suspect")
+    assert is_alive(pid)
+
+    tell(port, "exit 0")
+    agent.await_worker("theirs", "waiting", failures=0)
+    subprocess.run(line, shell=True, check=True)
+    assert agent.await_worker("theirs")["pid"] != pid
+    assert [incident["outcome"][:13] for incident in agent.incidents()] == ["not restarted"] * 2
+    assert json.loads(agent.cli("stop", "theirs", "--json").stdout)["state"] == "stopped"
+    assert tell(port, "env HOME")
