@@ -16,6 +16,7 @@ LONGEST_LINE = 2000  # errors begin early in a line; what is longer is a configu
 _LONGEST_EVIDENCE = 500
 _EXCEPTION = re.compile(
     r"(?:^|(?<=[\])|:Z] )|(?<=\]))(?:\w+\.){0,8}(\w{0,60}(?:Error|Exception))(?:: (.*)|\s*$)"
+    r"|  (?:Value|Assertion) (?:error|failed), (.*?)(?: \[type=|$)"  # pydantic's, a line below its heading
 )
 # What the other tasks and processes raise when one has died.
 _AFTERMATH = ("CancelledError", "BrokenPipeError", "EOFError", "ZMQError")
@@ -136,11 +137,11 @@ def _exceptions(lines: Sequence[str], known_rows: set[int]) -> list[int]:
     return [
         row
         for row, line in enumerate(lines)
-        if ("Error" in line or "Exception" in line)
+        if ("Error" in line or "Exception" in line or "[type=" in line or "Value error" in line)
         and row not in known_rows
         and (match := _EXCEPTION.search(line))
         and match[1] != "Error"
-        and not match[1].endswith(_AFTERMATH)
+        and not (match[1] or "").endswith(_AFTERMATH)
         and voice_of(lines, row, match.start()) is Voice.OWN
     ]
 
@@ -158,7 +159,7 @@ def _root_cause(lines: Sequence[str], errors: list[Hit], unknown_rows: list[int]
     row = unknown_rows[0]
     match = _EXCEPTION.search(lines[row])
     assert match
-    error = _shortened(f"{match[1]}: {match[2]}" if match[2] else match[1], 200)
+    error = _shortened(": ".join(filter(None, match.groups())).strip(), 200)
     frame = [line for line in lines[max(row - 8, 0) : row] if _FRAME.search(line)][-1:]
     shown = [*frame, lines[row]]
     if symptom is None:
@@ -166,7 +167,7 @@ def _root_cause(lines: Sequence[str], errors: list[Hit], unknown_rows: list[int]
             Diagnosis(Cause.UNKNOWN, f"it raised {error}", evidence(shown), _UNKNOWN_REMEDY), None, False
         )
     shown.insert(0 if symptom.row < row else len(shown), symptom.line)
-    return Finding(_diagnosis(symptom, f"{symptom.summary}, after {error}", shown), symptom.signature, True)
+    return Finding(_diagnosis(symptom, f"{symptom.summary} ({error})", shown), symptom.signature, True)
 
 
 def _diagnosis(hit: Hit, summary: str, lines: list[str]) -> Diagnosis:

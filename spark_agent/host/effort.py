@@ -2,10 +2,18 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import psutil
 
 _MOST_PIDS_REMEMBERED = 4096
+
+
+class _Spent(NamedTuple):
+    cpu_s: float = 0.0
+    moved_bytes: int = 0
+    read_bytes: int = 0
+    written_bytes: int = 0
 
 
 class EffortMeter:
@@ -15,10 +23,11 @@ class EffortMeter:
         self.cpu_s = 0.0
         self.moved_bytes = 0  # through any file, or paged in
         self.disk_read_bytes = 0
+        self.disk_written_bytes = 0
         self.resident_bytes = 0
         self.stopped: list[int] = []
         self.seen: set[int] = set()
-        self._last: dict[int, tuple[float, int, int]] = {}
+        self._last: dict[int, _Spent] = {}
 
     def sample(self, pids: Sequence[int]) -> None:
         now = {}
@@ -27,15 +36,16 @@ class EffortMeter:
         for pid in pids:
             with contextlib.suppress(psutil.Error):
                 now[pid] = self._read(psutil.Process(pid))
-        for pid, (cpu_s, moved, read) in now.items():
-            cpu_s_before, moved_before, read_before = self._last.get(pid, (0, 0, 0))
-            self.cpu_s += max(cpu_s - cpu_s_before, 0)
-            self.moved_bytes += max(moved - moved_before, 0)
-            self.disk_read_bytes += max(read - read_before, 0)
+        for pid, spent in now.items():
+            before = self._last.get(pid, _Spent())
+            self.cpu_s += max(spent.cpu_s - before.cpu_s, 0)
+            self.moved_bytes += max(spent.moved_bytes - before.moved_bytes, 0)
+            self.disk_read_bytes += max(spent.read_bytes - before.read_bytes, 0)
+            self.disk_written_bytes += max(spent.written_bytes - before.written_bytes, 0)
         self._last = now
         self.seen = {*self.seen, *pids} if len(self.seen) < _MOST_PIDS_REMEMBERED else set(pids)
 
-    def _read(self, process: psutil.Process) -> tuple[float, int, int]:
+    def _read(self, process: psutil.Process) -> _Spent:
         with process.oneshot():
             times = process.cpu_times()
             cpu_s = times.user + times.system + times.children_user + times.children_system
@@ -45,5 +55,5 @@ class EffortMeter:
         try:
             io = process.io_counters()
         except (psutil.AccessDenied, AttributeError):  # another user's, or a kernel without I/O accounting
-            return cpu_s, 0, 0
-        return cpu_s, io.read_chars + io.read_bytes + io.write_bytes, io.read_bytes
+            return _Spent(cpu_s)
+        return _Spent(cpu_s, io.read_chars + io.read_bytes + io.write_bytes, io.read_bytes, io.write_bytes)

@@ -20,7 +20,7 @@ def text_fault(text: str) -> str | None:
         return "NaN"
     if 2 * letters.count("\ufffd") > len(letters):
         return "not text"
-    if not any(character.isalnum() for character in _SPECIAL_TOKEN.sub("", letters)):
+    if len(letters) > _RUN // 2 and not any(map(str.isalnum, _SPECIAL_TOKEN.sub("", letters))):
         return "without a word"
     if len(letters) >= _RUN and len(set(letters)) == 1:
         return "one character repeated"

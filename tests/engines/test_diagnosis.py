@@ -125,6 +125,15 @@ def test_errors_that_it_survived_are_neither_failures_nor_causes(survived):
     assert "KeyError" in found["summary"]
 
 
+def test_setting_that_vllm_rejects_is_quoted():
+    heading = f"{API}pydantic_core._pydantic_core.ValidationError: 1 validation error for SchedulerConfig"
+    found = verdict(
+        f"{heading}\n{API}  Value error, max_num_seqs is too large. [type=value_error, input_value=9]"
+    )
+    assert found["summary"] == "it rejected its SchedulerConfig settings (max_num_seqs is too large.)"
+    assert not found["restart_helps"]
+
+
 def test_log_of_several_runs_is_judged_by_its_last_failure():
     crash = [SERVING, CORE + "RuntimeError: Plan index 1 is invalid", DEAD]
     assert verdict("\n".join([*crash, SERVING, ANSWERED]))["cause"] == "kernel-fault"

@@ -1,7 +1,7 @@
 """What the fakes share: an OpenAI-style server whose core can be frozen, poisoned or made to babble.
 
 POST /fake with a JSON object sets attributes of the core, and {"log": TEXT} prints a line.
-GET /fake tells how many generations it was asked for. `--set NAME=JSON` sets an attribute from the start.
+GET /fake gives its counts, such as `asked`. `--set NAME=JSON` sets an attribute from the start.
 """
 
 import argparse
@@ -182,7 +182,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         fake = self.server.fake
-        seen = {"asked": fake.asked, "longest_prompt": fake.longest_prompt}
+        seen = {name: value for name, value in vars(fake).copy().items() if isinstance(value, int)}
         self._answer(lambda: (200, seen) if self.path == "/fake" else fake.get(self.path))
 
     def do_POST(self):

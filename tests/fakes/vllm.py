@@ -1,5 +1,7 @@
 """vLLM as captured: its routes answer with the core frozen, and then hide the requests that wait."""
 
+import itertools
+import threading
 import time
 
 from fake_server import Fake, metrics_page
@@ -10,6 +12,8 @@ class Vllm(Fake):
     key_variable = "VLLM_API_KEY"
     stuck_at_percent = None
     shard_s = 0.0
+    lines_per_s = 0
+    flooded = 0
     kv_use = 0.0
     prefilling = False
 
@@ -30,6 +34,18 @@ class Vllm(Fake):
 
     def listening(self):
         self.log("(APIServer pid=6) INFO:     Application startup complete.")
+        threading.Thread(target=self.flood, daemon=True).start()
+
+    def flood(self):
+        """Request logs, of which one in a hundred quotes a fatal phrase."""
+        head = "(APIServer pid=6) INFO 12-25 05:00:00 [logger.py:49] Received request cmpl-"
+        prompts = itertools.cycle(["what is an illegal memory access?", *["tell me about the tides"] * 99])
+        for tick in itertools.count(int(time.monotonic() * 20)):
+            time.sleep(max(tick / 20 - time.monotonic(), 0))
+            numbers = range(self.flooded, self.flooded + self.lines_per_s // 20)
+            if numbers:
+                self.log("\n".join(f"{head}{n}: prompt: '{next(prompts)}', params: ()" for n in numbers))
+                self.flooded += len(numbers)
 
     def stopping(self):
         self.log("(APIServer pid=6) INFO 12-25 05:21:37 [shutdown] API server: shutdown triggered")

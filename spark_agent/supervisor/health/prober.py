@@ -15,6 +15,7 @@ from spark_agent.supervisor.health.questions import GENERATIVE, ROUTES, read_ans
 
 _NAN = re.compile(r"(?i)\bnan\b|not JSON compliant")
 _NOT_FOR_THIS_MODEL = (400, 404, 405, 422, 501)
+_REJECTIONS_TO_GIVE_UP = 3
 _BUSY = (429, 503)
 
 
@@ -56,7 +57,13 @@ class Prober:
         self._endpoint = endpoint
         self._kinds = tuple(kinds)
         self.has_answered = False
+        self._rejections = 0
         self._knows_answers = False
+
+    @property
+    def is_futile(self) -> bool:
+        """It takes none of our requests: we lack its key, or it serves speech or images."""
+        return not self.has_answered and self._rejections >= _REJECTIONS_TO_GIVE_UP
 
     async def probe(self) -> Outcome:
         """It may wait in the queue for as long as the caller lets it."""
@@ -68,7 +75,9 @@ class Prober:
                     await asyncio.sleep(1)
                     reply = await self._endpoint.ask(path)
                 return Outcome(Probe.ANSWERED if reply.status == 200 else Probe.DECLINED, reply)
-        return await self._ask(_Question("Hello", "", 1, 0.0))
+        outcome = await self._ask(_Question("Hello", "", 1, 0.0))
+        self._rejections += outcome.reply.status in (401, 403, *_NOT_FOR_THIS_MODEL)
+        return outcome
 
     async def known_answer(self, prompt_tokens: int = 0, *, thorough: bool = False) -> Diagnosis | Outcome:
         """A diagnosis if its output is broken; else how the last question went.

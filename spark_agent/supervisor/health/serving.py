@@ -195,7 +195,7 @@ class Serving:
 
     async def _act(self, look: Look) -> None:
         run = self._run
-        idle_probes = run.engine.probe_when_idle and bool(run.kinds)
+        idle_probes = run.engine.probe_when_idle and bool(run.kinds) and not self._prober.is_futile
         self._watch, verdict = judge(
             self._watch, look, self._looked_s, run.stall_after_s, idle_probes=idle_probes
         )

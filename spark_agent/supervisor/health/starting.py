@@ -14,6 +14,7 @@ from spark_agent.supervisor.health.run import Run
 
 _SETTLE_S = 0.5  # with no port to ask, it is ready once it has not died at once
 _ROUTE_TIMEOUT_S = 30.0  # SGLang's /health takes up to 20 s
+_BYTES_OF_A_DOWNLOAD = 64 * 2**20
 _SHORTEST_START_STALL_S = 30.0
 
 
@@ -23,9 +24,15 @@ async def start(run: Run, endpoint: Endpoint, prober: Prober) -> None:
     limit_s = run.health.start_stall_after_s or max(5 * run.stall_after_s, _SHORTEST_START_STALL_S)
     watch = StartWatch(advanced_s=run.now_s(), computed_s=run.now_s())
     log, meter = run.log, run.meter
+    written_bytes = 0
     try:
         while not ready.done():
             meter.sample(run.context.pids())
+            # vLLM downloads without a word, once it has begun to load. Only the bytes that it writes tell.
+            if (log.phase, log.percent) != (Phase.WEIGHTS, None):
+                written_bytes = meter.disk_written_bytes
+            elif meter.disk_written_bytes - written_bytes > _BYTES_OF_A_DOWNLOAD:
+                log.enter(Phase.DOWNLOAD)
             effort = Effort(
                 log.phase, log.percent, log.start_steps, meter.cpu_s, meter.moved_bytes, meter.resident_bytes
             )
