@@ -23,7 +23,7 @@ _LOG_LINES = 2000
 
 @click.command("bundle")
 @click.option("-o", "--output", metavar="PATH", default=".", help="A new file, or a folder. Default: here.")
-@click.option("--no-logs", is_flag=True, help="Leave out all that workers have printed.")
+@click.option("--no-logs", is_flag=True, help="Leave out workers' logs and incidents' evidence.")
 @json_option
 def command(output: str, no_logs: bool, as_json: bool) -> None:
     """Pack what a bug report or forum post needs, with secrets, prompts and replies removed."""

@@ -14,7 +14,7 @@ _START = re.compile(
     rf"""(?i)\b{_FIELD}\\?['"]?\s*[:=]\s*(?=b?\\?['"][^'"]|[\[{{](?![\]}}]|redacted)|b?['"]$)"""
     r"|\b(?:prompt|reply|user|assistant)\s*:\s+(?!None\b|[\d.]+\s*(?:[,;)]|tok|$))"
     r"|\b(?:Receive|Finish): obj="  # SGLang
-    r"|(?:prompt token|next token:)\s+\d+|\bto_send: |Parsing (?:PEG )?input[^:]*: "  # llama.cpp
+    r"|(?:prompt token|next token:)\s+(?=\d)|\bto_send: |Parsing (?:PEG )?input[^:]*: "  # llama.cpp
     r"|(?=<[|\uff5c][\w\u2581]+[|\uff5c]>|\[INST\]|<start_of_turn>|<think>)"  # chat templates
 )
 # What an engine's own lines begin with: a time, a level, a process, or a traceback.
