@@ -13,7 +13,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --genera
 SCRIPTS := packaging/bin/* tests/lab/image/root/usr/local/bin/heartbeat
 BENCHMARKS := supervisor guard_latency guard_idle engine_overhead engine_log_flood
 
-.PHONY: help run test test-system test-engines soak-engines race bench lint docs deb kernels requirements clean
+.PHONY: help run test test-system test-groups test-engines soak-engines race bench lint docs deb kernels requirements clean
 .NOTPARALLEL:
 
 help:
@@ -32,6 +32,9 @@ test: .venv/dev.ready kernels ## the tests that need no guest
 
 test-system: .venv/dev.ready ## the package under real systemd and Docker, in QEMU guests
 	$(BIN)/pytest -v --durations 10 tests/system $(ARGS)
+
+test-groups: .venv/dev.ready ## a worker across two linked guests
+	$(BIN)/pytest -v tests/groups $(ARGS)
 
 test-engines: .venv/dev.ready ## real vLLM and llama-server on the CPU
 	$(BIN)/pytest -v tests/real_engines $(ARGS)

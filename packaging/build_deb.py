@@ -82,10 +82,10 @@ def dependencies(arch: str, python: str) -> Path:
             f"--target={target}", f"--requirement={PINS}",
         ]  # fmt: skip
         subprocess.run(pip, check=True, env={**os.environ, "PIP_ROOT_USER_ACTION": "ignore"})
-        # The libraries' own commands, and the lists that hash them, name this machine's interpreter.
-        shutil.rmtree(target / "bin", ignore_errors=True)
-        for record in target.glob("*.dist-info/RECORD"):
-            record.unlink()
+        # The libraries' own scripts, and the lists that hash them, name this machine's interpreter.
+        scripts = [path for path in target.glob("bin/*") if path.read_bytes().startswith(b"#!")]
+        for path in [*scripts, *target.glob("*.dist-info/RECORD")]:
+            path.unlink()
         byte_compile(target, site_packages(python), python)
         if not folder.exists():
             target.rename(folder)
@@ -99,6 +99,9 @@ def lay_out(tree: Path, wheels: Path, python: str) -> None:
     (tree / PRIVATE / "pyvenv.cfg").write_text("home = /usr/bin\ninclude-system-site-packages = false\n")
     (tree / PRIVATE / "bin/python").symlink_to(f"../../../bin/python{python}")
     shutil.copytree(wheels, tree / site_packages(python))
+    programs = tree / site_packages(python) / "bin"  # py-spy, which the agent seeks beside its interpreter
+    copy(programs, tree / PRIVATE / "bin")
+    shutil.rmtree(programs)
     own = f"{site_packages(python)}/spark_agent"
     copy(ROOT / "spark_agent", tree / own)
     byte_compile(tree / own, own, python)
@@ -130,7 +133,9 @@ def pack(tree: Path, deb: Path) -> None:
     date = source_date()
     for path in [tree, *tree.rglob("*")]:
         if not path.is_symlink():
-            is_program = path.parent.name in ("bin", "DEBIAN") and path.read_bytes().startswith(b"#!")
+            is_program = path.parent.name in ("bin", "DEBIAN") and path.read_bytes().startswith(
+                (b"#!", b"\x7fELF")
+            )
             path.chmod(0o755 if path.is_dir() or is_program else 0o644)
         os.utime(path, (date, date), follow_symlinks=False)
     draft = tree.with_suffix(".deb")

@@ -93,7 +93,8 @@ def build(tmp_path_factory):
 
     def build():
         folder = tmp_path_factory.mktemp("deb")
-        (folder / "wheels").mkdir()
+        (folder / "wheels/bin").mkdir(parents=True)
+        (folder / "wheels/bin/py-spy").write_bytes(b"\x7fELF")
         (folder / "wheels/library.py").touch(mode=0o600)
         builder["lay_out"](folder / "tree", folder / "wheels", "3.99")
         builder["describe"](folder / "tree", version="1.0", arch="arm64", python="3.99")
@@ -114,6 +115,7 @@ def test_any_user_can_read_the_package_and_only_root_can_change_it(build):
         members = {member.name.removeprefix("."): member for member in tar if not member.issym()}
     assert {(member.uid, member.mode) for member in members.values()} == {(0, 0o644), (0, 0o755)}
     assert members["/etc/spark-agent/workers"].isdir()
+    assert members["/usr/lib/spark-agent/bin/py-spy"].mode == 0o755
     for name in UNITS:
         assert members[unit(name)["ExecStart"].split()[0]].mode == 0o755
 

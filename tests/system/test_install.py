@@ -101,7 +101,8 @@ def test_the_package_for_dgx_os_holds_only_arm64_code_for_its_python(tmp_path):
     subprocess.run(["dpkg-deb", "--extract", prepared.build("arm64", "3.12"), tmp_path], check=True)
     libraries = list(tmp_path.rglob("*.so"))
     aarch64 = (183).to_bytes(2, "little")
-    assert {library.read_bytes()[18:20] for library in libraries} == {aarch64}
+    binaries = [*libraries, tmp_path / "usr/lib/spark-agent/bin/py-spy"]
+    assert {binary.read_bytes()[18:20] for binary in binaries} == {aarch64}
     assert {library.suffixes[-2] for library in libraries} <= {".abi3", ".cpython-312-aarch64-linux-gnu"}
     assert not list(tmp_path.rglob("*.cpython-311.pyc"))
     assert list(tmp_path.rglob("*.sm_121a.cubin"))
