@@ -28,6 +28,18 @@ _SERVED = Phrases(
     for engine in ENGINES.values()
     for text in (*engine.marks.completed, '"POST ... HTTP/1.1" 200', "done request: POST ... 200")
 )
+_ALIVE = Phrases(
+    (text, None) for text in ('"GET ...HTTP/1.1" ', '"POST ...HTTP/1.1" ', "Avg prompt throughput")
+)
+_REQUEST_FAILED = Phrases(
+    (text, None)
+    for text in (
+        "Exception in ASGI",
+        "Error in preprocessing",
+        "Error in ...completion",
+        "applying chat template",
+    )
+)
 # Answers that were on their way can still be logged after a death.
 _ANSWERS_OF_A_SURVIVOR = 3
 _UNKNOWN_REMEDY = (
@@ -84,43 +96,54 @@ class Matcher:
 
 def diagnose(lines: Sequence[str], matcher: Matcher, *, was_ready: bool = False) -> Finding | None:
     """None if the log shows no failure. `was_ready` rules out what can only go wrong in a start."""
-    hits = [hit for hit in matcher.hits(lines) if not (was_ready and hit.signature.start_only)]
-    hit_rows = {hit.row for hit in hits}
-    exceptions = _exceptions(lines, hit_rows)
-    # A progress bar is redrawn after an error too, so it does not show that a start went on.
-    phases = sorted({r for r in _rows_of(_WENT_ON, lines) if "%" not in lines[r]} - hit_rows - {*exceptions})
-    starts = _rows_of(_STARTED, lines)
-    answers = _rows_of(_SERVED, lines)
     # A log can hold several runs. What a run logged before it served did not kill it, unless it is fatal.
-    bounds = [0, *starts, len(lines)]
+    bounds = [0, *_rows_of(_STARTED, lines), len(lines)]
     for first, end in reversed(list(itertools.pairwise(bounds))):
-        own = hits[bisect.bisect_left(hits, first, key=_row) : bisect.bisect_left(hits, end, key=_row)]
-        stop = next((hit.row for hit in own if hit.signature.effect is Effect.STOP), end)
-        errors = [
-            hit
-            for hit in own
-            if hit.signature.effect in (Effect.EXPLAIN, Effect.FATAL, Effect.PROBE)
-            and (hit.row < stop or hit.signature.start_only)
-        ]
-        if all(hit.voice is Voice.PERHAPS_ECHO for hit in errors):
-            errors = []
-        death = next((hit for hit in errors if hit.proves_death), None)
-        if death is None and end < len(lines):
-            continue
-        failing = next((hit.row for hit in errors if hit.proves_death or hit.signature.symptom), end)
-        since = max(
-            first,
-            _row_before(answers, death.row, _ANSWERS_OF_A_SURVIVOR) if death else _row_before(answers, end),
-            _row_before(phases, failing),
-        )
-        unknown = exceptions[bisect.bisect_left(exceptions, since) : bisect.bisect_left(exceptions, stop)]
-        if finding := _root_cause(lines, [hit for hit in errors if hit.row >= since], unknown):
-            return finding
+        part = lines[first:end]
+        hits = [hit for hit in matcher.hits(part) if not (was_ready and hit.signature.start_only)]
+        if (end == len(lines) or any(hit.proves_death for hit in hits)) and (
+            found := _last_failure(part, hits)
+        ):
+            return found
     return None
 
 
-def _row(hit: Hit) -> int:
-    return hit.row
+def _last_failure(lines: Sequence[str], hits: list[Hit]) -> Finding | None:
+    """Sets aside the errors that it outlived, and those that a requested stop caused."""
+    end = len(lines)
+    stop = next((hit.row for hit in hits if hit.signature.effect is Effect.STOP), end)
+    alive_rows = _rows_of(_ALIVE, lines)
+    alive = _row_before(alive_rows, end)
+    errors = [
+        hit
+        for hit in hits
+        if hit.signature.effect in (Effect.EXPLAIN, Effect.FATAL, Effect.PROBE)
+        and (hit.row >= alive if hit.signature.start_only else hit.row < stop)
+    ]
+    if all(hit.voice is Voice.PERHAPS_ECHO for hit in errors):
+        errors = []
+    hit_rows = {hit.row for hit in hits}
+    exceptions = _exceptions(lines, hit_rows)
+    # A progress bar is redrawn after an error too, so it does not show that a start went on.
+    phases = sorted(
+        {row for row in _rows_of(_WENT_ON, lines) if "%" not in lines[row]} - hit_rows - {*exceptions}
+    )
+    answers = _rows_of(_SERVED, lines)
+    death = next((hit.row for hit in errors if hit.proves_death), None)
+    failing = next((hit.row for hit in errors if hit.proves_death or hit.signature.symptom), end)
+    since = max(
+        _row_before(answers, end) if death is None else _row_before(answers, death, _ANSWERS_OF_A_SURVIVOR),
+        _row_before(phases, failing),
+    )
+    errors = [hit for hit in errors if hit.row >= since]
+    if not errors:
+        since = max(since, alive)
+        if _rows_of(_REQUEST_FAILED, lines[since:]):
+            return None
+    unknown = [row for row in exceptions if since <= row < stop]
+    # An exception before the last request that it took is that request's, if there is another to blame.
+    taken = _row_before(alive_rows, failing)
+    return _root_cause(lines, errors, [row for row in unknown if row >= taken] or unknown)
 
 
 def _row_before(rows: list[int], row: int, back: int = 1) -> int:

@@ -29,7 +29,7 @@ class Vllm(Engine):
             ("DeepGEMM warmup", Phase.COMPILE),
             ("torch.compile took", Phase.WARM_UP),
             ("KV cache size:", Phase.WARM_UP),
-            ("Capturing CUDA graph", Phase.GRAPHS),
+            ("Capturing ...CUDA graph", Phase.GRAPHS),
             ("Graph capturing finished", Phase.WARM_UP),
             ("init engine (profile", Phase.WARM_UP),
         ),

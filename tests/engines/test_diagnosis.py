@@ -115,6 +115,9 @@ def test_every_built_in_phrase_reaches_its_own_signature():
         [CORE + "ValueError: Repo id must be in the form 'a/b'", f"{API}INFO Resolved architecture: Qwen3"],
         [CORE + "torch.OutOfMemoryError: CUDA out of memory.", SERVING],
         [SERVING, CORE + "jinja2.exceptions.TemplateError: roles must alternate", *[ANSWERED] * 3],
+        [SERVING, API + "ValueError: The prompt is too long", ANSWERED.replace("200 OK", "400 Bad Request")],
+        [SERVING, API + "NameResolutionError: no image host", ANSWERED.replace("200 OK", "400 Bad Request")],
+        [SERVING, API + "ERROR:    Exception in ASGI application", API + "KeyError: 'layers.0'"],
         ["WARNING 12-25 05:15:56 Skipping tactic 3: CUDA error: no kernel image is available"],
     ],
 )
@@ -202,6 +205,17 @@ def test_root_cause_outlasts_a_flood_after_the_fatal_line(home):
     monitor.feed([f"{CORE}RuntimeError: Plan index 13 is invalid", *[DEAD] * 10000])
     assert len(events) == 1
     assert asyncio.run(monitor.post_mortem(0, events[0].diagnosis)).cause == "kernel-fault"
+
+
+def test_error_that_wedges_a_start_is_the_cause_of_the_hang(home):
+    monitor, _ = watching(home, ready=False)
+    monitor.feed([f"{CORE}RuntimeError: Check failed: num_tokens > 64 (7 vs. 64)"])
+    diagnosis = asyncio.run(monitor.post_mortem(-9, Diagnosis(Cause.HANG, "it stood still", ("a stack",))))
+    assert (diagnosis.cause, diagnosis.restart_helps, diagnosis.evidence[-1]) == (
+        "bad-config",
+        False,
+        "a stack",
+    )
 
 
 def test_worker_that_served_is_not_held_for_what_only_a_start_can_get_wrong(home):

@@ -5,8 +5,7 @@ import contextlib
 import time
 from typing import Any
 
-from spark_agent.engines.diagnosis import Hit, Matcher, diagnose, evidence
-from spark_agent.engines.signatures.schema import Effect
+from spark_agent.engines.diagnosis import evidence
 from spark_agent.host.kernel_log import KernelEvent, recent_events
 from spark_agent.model.causes import Diagnosis
 from spark_agent.model.health import Ready
@@ -88,24 +87,16 @@ class Monitor:
 
     async def post_mortem(self, exit_code: int | None, failure: Diagnosis | None) -> Diagnosis:
         run = self._run
-        lines = run.log.suspect_lines()
-        matcher = run.matcher()
-        was_ready = not run.log.starting
         # A fatal line is often only a symptom, so the log is read again now that it is whole.
-        if failure and not (run.log.death and failure.cause is run.log.death.signature.cause):
-            diagnosis, specific = failure, False
-        elif finding := diagnose(lines, matcher, was_ready=was_ready):
-            diagnosis = post_mortem.from_log(finding, time.clock_gettime(time.CLOCK_BOOTTIME))
-            specific = finding.specific
-            if finding.signature is None and was_ready:
-                diagnosis = post_mortem.after_exception(diagnosis, exit_code, lines)
-        elif was_ready and (order := _order_to_stop(matcher, lines)):
-            diagnosis, specific = post_mortem.stopped_from_outside(order.line), True
-        else:
-            diagnosis, specific = (
-                failure or post_mortem.from_exit(exit_code, lines, was_ready=was_ready),
-                False,
-            )
+        from_a_line = failure and run.log.death and failure.cause is run.log.death.signature.cause
+        ending = post_mortem.Ending(
+            run.log.suspect_lines(),
+            exit_code,
+            None if from_a_line else failure,
+            was_ready=not run.log.starting,
+            uptime_s=time.clock_gettime(time.CLOCK_BOOTTIME),
+        )
+        diagnosis, specific = post_mortem.root_cause(ending, run.matcher())
         return post_mortem.with_kernel_events(
             diagnosis, await self._kernel_events(failure), run.meter.seen, specific=specific
         )
@@ -120,7 +111,3 @@ class Monitor:
                     recent_events, min(nearby_s, time.time() - run.context.started_unix_s + 1)
                 )
         return []
-
-
-def _order_to_stop(matcher: Matcher, lines: list[str]) -> Hit | None:
-    return next((hit for hit in matcher.hits(lines) if hit.signature.effect is Effect.STOP), None)

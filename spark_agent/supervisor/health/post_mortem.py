@@ -2,9 +2,10 @@
 
 import signal
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from spark_agent.engines.diagnosis import Finding, evidence
+from spark_agent.engines.diagnosis import Matcher, diagnose, evidence
+from spark_agent.engines.signatures.schema import Effect
 from spark_agent.host.kernel_log import KernelEvent
 from spark_agent.model.causes import Cause, Diagnosis
 
@@ -14,8 +15,43 @@ _LOST_GPU_XIDS = (79, 119, 120)
 _MOST_XIDS = 4
 
 
-def from_exit(exit_code: int | None, last_lines: Sequence[str], *, was_ready: bool) -> Diagnosis:
-    """When the log names no cause."""
+@dataclass(frozen=True)
+class Ending:
+    lines: Sequence[str]
+    exit_code: int | None
+    failure: Diagnosis | None  # why it was ended, if it did not end itself or log its own death
+    was_ready: bool
+    uptime_s: float
+
+
+def root_cause(ending: Ending, matcher: Matcher) -> tuple[Diagnosis, bool]:
+    """With whether it says more than that the worker died."""
+    finding = diagnose(ending.lines, matcher, was_ready=ending.was_ready)
+    signature = finding and finding.signature
+    if failure := ending.failure:
+        if not (failure.cause is Cause.HANG and finding and signature and not signature.symptom):
+            return failure, False
+        error = finding.diagnosis
+        summary = f"{error.summary}; then {failure.summary}"
+        return replace(error, summary=summary, evidence=(*error.evidence, *failure.evidence)), True
+    if finding and signature:
+        late_gpu = signature.retry_at_boot and ending.uptime_s < _BOOT_S
+        return replace(finding.diagnosis, restart_helps=late_gpu or not signature.hold), finding.specific
+    orders = (hit.line for hit in matcher.hits(ending.lines) if hit.signature.effect is Effect.STOP)
+    if order := next(orders, None):
+        remedy = "Look for earlyoom, or a script that sends SIGTERM. To stop a worker, use spark-agent stop."
+        return Diagnosis(
+            Cause.ENGINE_DEATH, "something else told it to stop", evidence([order]), remedy
+        ), True
+    if finding and not ending.was_ready:
+        return finding.diagnosis, False
+    # An unknown exception in a worker that served was some request's, unless it ended as a crash does.
+    if finding and ending.exit_code != 0 and _signal_name(ending.exit_code) not in ("SIGKILL", "SIGTERM"):
+        return replace(finding.diagnosis, cause=Cause.ENGINE_DEATH), False
+    return _from_exit(ending.exit_code, ending.lines, was_ready=ending.was_ready), False
+
+
+def _from_exit(exit_code: int | None, last_lines: Sequence[str], *, was_ready: bool) -> Diagnosis:
     shown = evidence([line for line in last_lines if line.strip()][-3:])
     cause = Cause.ENGINE_DEATH if was_ready else Cause.UNKNOWN
     when = "" if was_ready else " before it was ready"
@@ -35,11 +71,6 @@ def from_exit(exit_code: int | None, last_lines: Sequence[str], *, was_ready: bo
     return Diagnosis(cause, f"it {how}{when}", shown, "Its log names no known cause: read its last lines.")
 
 
-def stopped_from_outside(line: str) -> Diagnosis:
-    remedy = "Look for earlyoom, or a script that sends SIGTERM. To stop a worker, use spark-agent stop."
-    return Diagnosis(Cause.ENGINE_DEATH, "something else told it to stop", evidence([line]), remedy)
-
-
 def _signal_name(exit_code: int | None) -> str | None:
     """Docker and shells add 128."""
     if exit_code is None or 0 <= exit_code <= 128:
@@ -48,19 +79,6 @@ def _signal_name(exit_code: int | None) -> str | None:
         return signal.Signals(-exit_code if exit_code < 0 else exit_code - 128).name
     except ValueError:
         return None
-
-
-def from_log(finding: Finding, uptime_s: float) -> Diagnosis:
-    if finding.signature and finding.signature.retry_at_boot and uptime_s < _BOOT_S:
-        return replace(finding.diagnosis, restart_helps=True)
-    return finding.diagnosis
-
-
-def after_exception(diagnosis: Diagnosis, exit_code: int | None, lines: Sequence[str]) -> Diagnosis:
-    """An unknown exception in a worker that served may have been one request's, if a signal ended it."""
-    if _signal_name(exit_code) in ("SIGKILL", "SIGTERM") or exit_code == 0:
-        return from_exit(exit_code, lines, was_ready=True)
-    return replace(diagnosis, cause=Cause.ENGINE_DEATH)
 
 
 def with_kernel_events(
@@ -77,7 +95,7 @@ def with_kernel_events(
         return diagnosis
     if lost:
         summary = f"the GPU stopped answering (Xid {lost[0].xid})"
-        remedy = "Reboot the machine. No restart of the worker will help before that."
+        remedy = "Reboot the machine; the worker then starts again by itself."
         # The host's own watch holds it, since that hold ends with the reboot.
         return Diagnosis(Cause.HOST_FAULT, summary, diagnosis.evidence, remedy)
     if kills:
