@@ -47,17 +47,14 @@ def cost(what, call, count=500):
         call()
         took_ms.append((time.perf_counter() - at_s) * 1000)
     cpu_ms = (time.process_time() - began_s) * 1000 / count
-    print(
-        f"{what}: median {statistics.median(took_ms):.2f} ms, p99 {percentile(took_ms, 99):.2f} ms, CPU {cpu_ms:.2f} ms"
-    )
+    median_ms, p99_ms = statistics.median(took_ms), percentile(took_ms, 99)
+    print(f"{what}: median {median_ms:.2f} ms, p99 {p99_ms:.2f} ms, CPU {cpu_ms:.2f} ms")
 
 
 def check_figures(holder):
     began_s, resident = time.perf_counter(), resident_mib(os.getpid())
     nvml = Nvml()
-    print(
-        f"init: {time.perf_counter() - began_s:.2f} s, {resident_mib(os.getpid()) - resident:.1f} MiB resident"
-    )
+    print(f"init: {time.perf_counter() - began_s:.2f} s, {resident_mib(os.getpid()) - resident:.1f} MiB RSS")
     before = nvml.usage_mib()
     take(holder, 512)
     after = nvml.usage_mib()

@@ -16,23 +16,23 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 class StandIn:
-    """A Spark's meminfo, rewritten in place. What is not available counts as ordinary or as hidden memory."""
+    """A meminfo that is rewritten in place."""
 
-    def __init__(self, path, available_mib):
-        self.path = str(path)
+    def __init__(self, path, available_mib, total_mib=SPARK_TOTAL_MIB):
+        self.path, self._total_mib = str(path), total_mib
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT)
         self.set(available_mib)
 
-    def set(self, available_mib, swap_used_mib=0, hidden_mib=0):
+    def set(self, available_mib):
         figures = {
-            "MemTotal": SPARK_TOTAL_MIB,
+            "MemTotal": self._total_mib,
             "MemFree": available_mib,
             "MemAvailable": available_mib,
-            "Active": SPARK_TOTAL_MIB - available_mib - hidden_mib,
+            "Active": self._total_mib - available_mib,
             "Inactive": 0,
             "Unevictable": 0,
             "SwapTotal": 16383,
-            "SwapFree": 16383 - swap_used_mib,
+            "SwapFree": 16383,
             "Slab": 0,
             "KernelStack": 0,
             "PageTables": 0,
@@ -43,7 +43,8 @@ class StandIn:
 
 def guard_command(*arguments):
     """As the package starts it."""
-    launcher = f"import sys; sys.path.append({str(ROOT)!r}); from spark_agent.guard.main import main; main(sys.argv[1:])"
+    launcher = f"import sys; sys.path.append({str(ROOT)!r})"
+    launcher += "; from spark_agent.guard.main import main; main(sys.argv[1:])"
     return [sys.executable, "-I", "-S", "-c", launcher, *map(str, arguments)]
 
 

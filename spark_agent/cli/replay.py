@@ -38,9 +38,7 @@ def command(path: str, as_json: bool) -> None:
             }
         )
         return
-    say(
-        f"{duration_text(span_s)} on a box of {size_text(total_mib)}, with {size_text(lowest_mib)} left at the lowest."
-    )
+    say(f"{duration_text(span_s)} on a box of {size_text(total_mib)}, at worst {size_text(lowest_mib)} left.")
     for happening in happenings:
         say(
             f"{happening.at_s:9.2f} s  {sentence(happening.action)}",

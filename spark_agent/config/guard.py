@@ -24,7 +24,7 @@ class Guard(Section):
     start_swap_mib: SizeMib | None = Field(None, alias="start_swap")
     """A start that takes swap up by this much is killed. Default: 8,000 MiB, scaled."""
     plan_margin_mib: SizeMib | None = Field(None, alias="plan_margin")
-    """How far past its plan is well past. Default: 12 GiB, scaled."""
+    """How far past its plan is well past. Default: 15 GiB, scaled."""
     fall_floor_mib: SizeMib | None = Field(None, alias="fall_floor")
     """A paused grower that still grows fast under this is killed. Default: 3 GiB, scaled."""
     fall_horizon_s: Seconds = Field(_DEFAULT.fall_horizon_s, alias="fall_horizon")

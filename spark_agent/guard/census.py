@@ -61,14 +61,16 @@ class Census:
             group.host_mib = usage_mib or 0.0
             if usage_mib is None:
                 for pid in tuple(group.members):
-                    self.groups.leave(pid)
+                    self.groups.forget(pid)
             return
-        group.host_mib = 0.0
+        private_mib = shared_mib = 0.0
         for pid in tuple(group.members):
-            if (usage_mib := processes.read_usage_mib(pid)) is None:
-                self.groups.leave(pid)
+            if usage := processes.read_usage(pid):
+                private_mib += max(0.0, usage.private_mib - group.inherited_mib.get(pid, 0.0))
+                shared_mib = max(shared_mib, usage.shared_mib)  # they mostly map the same segments
             else:
-                group.host_mib += max(0.0, usage_mib - group.inherited_mib.get(pid, 0.0))
+                self.groups.leave(pid)
+        group.host_mib = private_mib + shared_mib
 
     def _candidate(self, group: Group, usage_mib: float, in_flight: bool) -> Candidate:
         # Again as it grows, since a wrapper script execs the engine late.

@@ -73,8 +73,7 @@ class Groups:
         self._newest_pid = processes.newest_pid()
         pids = processes.list_pids()
         for pid in self._known.keys() - pids:
-            self.leave(pid)
-            del self._known[pid]
+            self.forget(pid)
         settled_before_s = time.clock_gettime(time.CLOCK_BOOTTIME) - _SETTLES_S
         found = filter(None, map(processes.read_process, (pids - self._known.keys()) | (self._young & pids)))
         self._young = set()
@@ -88,6 +87,11 @@ class Groups:
                 self._young.add(process.pid)
             if not before or _identity(*before) != _identity(process, cgroup):
                 self._place(process, cgroup)
+
+    def forget(self, pid: int) -> None:
+        """If it is still there, it will be found and placed anew."""
+        self.leave(pid)
+        del self._known[pid]
 
     def leave(self, pid: int) -> None:
         if group := self._by_pid.pop(pid, None):
@@ -118,8 +122,8 @@ class Groups:
         self._by_pid[process.pid], group.members[process.pid] = group, process
         group.inherited_mib.pop(process.pid, None)
         if process.is_fork and not group.cgroup and process.parent in group.members:
-            usages_mib = (processes.read_usage_mib(pid) or 0.0 for pid in (process.pid, process.parent))
-            group.inherited_mib[process.pid] = min(usages_mib)
+            pair = (process.pid, process.parent)
+            group.inherited_mib[process.pid] = min(map(processes.read_private_mib, pair))
         if len(group.members) == 1 and not group.container_id and not group.entry:
             is_named_vital = is_vital(group.name if group.cgroup else process.program)
             group.is_vital = process.pid == 1 or is_named_vital or processes.is_oom_immune(process.pid)

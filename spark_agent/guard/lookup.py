@@ -32,7 +32,7 @@ class Lookup:
     def _read_commands(self, group: Group) -> None:
         """The engine is the largest process or above it, so the first few and the largest will do."""
         members = list(group.members.values())
-        largest = max(members, key=lambda member: processes.read_usage_mib(member.pid) or 0.0)
+        largest = max(members, key=lambda member: processes.read_private_mib(member.pid))
         plans_mib, aliases = [], []
         for member in dict.fromkeys((largest, *members[:_MOST_PROCESSES])):
             with contextlib.suppress(OSError):

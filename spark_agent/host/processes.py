@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+from typing import NamedTuple
 
 from spark_agent.host.meminfo import kib, read_small
 from spark_agent.policy.grouping import Process
@@ -10,6 +11,11 @@ from spark_agent.policy.grouping import Process
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PF_FORKNOEXEC, _PF_KTHREAD = 0x40, 0x200000
 _MOST_DESCRIPTORS = 256  # a program opens the GPU early, so it is among the first
+
+
+class Usage(NamedTuple):
+    private_mib: float  # anonymous memory and swap
+    shared_mib: float
 
 
 def list_pids() -> set[int]:
@@ -50,15 +56,20 @@ def read_cgroup(pid: int) -> str:
         return ""
 
 
-def read_usage_mib(pid: int) -> float | None:
-    """Anonymous and shared memory and swap; None once it is dead."""
+def read_usage(pid: int) -> Usage | None:
+    """None once it is dead."""
     try:
         text = read_small(f"/proc/{pid}/status")
     except OSError:
         return None
     if b"\nState:\tZ" in text and b"\nThreads:\t1\n" in text:
         return None
-    return (kib(text, b"RssAnon") + kib(text, b"RssShmem") + kib(text, b"VmSwap")) / 1024
+    return Usage((kib(text, b"RssAnon") + kib(text, b"VmSwap")) / 1024, kib(text, b"RssShmem") / 1024)
+
+
+def read_private_mib(pid: int) -> float:
+    usage = read_usage(pid)
+    return usage.private_mib if usage else 0.0
 
 
 def is_oom_immune(pid: int) -> bool:

@@ -91,6 +91,8 @@ class Rate:
 
     def add(self, memory: Memory) -> None:
         samples, at_s, headroom_mib = self._samples, memory.at_s, memory.headroom_mib
+        if samples and headroom_mib > samples[0][1]:  # what was just freed must not mask a new fall
+            samples.clear()
         samples.append((at_s, headroom_mib))
         while len(samples) > 1 and at_s - samples[1][0] >= _RATE_WINDOW_S:
             samples.popleft()

@@ -181,7 +181,8 @@ class Judge:
             actions = []
         for action in found:
             key = action.candidate.key if action.candidate else ""
-            if action.kind == "kill" or key in self._aftermath.condemned:
+            is_moot = key in self._aftermath.condemned or (kill and action.kind == "warning")
+            if action.kind == "kill" or is_moot:
                 continue
             if action.kind == "pause" and action.candidate:
                 self.pauses[key] = Pause(action.candidate, scene.memory)

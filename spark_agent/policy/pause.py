@@ -9,6 +9,7 @@ from spark_agent.policy.thresholds import Thresholds
 SHORTEST_SLICE_S = 0.005  # 128 MiB at the fastest fall on record
 LONGEST_SLICE_S = 0.05
 _QUIET_S = 0.5  # of running time, over which its rate is judged
+_LAST_MOMENT_S = 0.5  # from the last floor
 _LONGEST_FLIGHT_S = 1.0  # without growth: it is stuck in some other system call
 
 
@@ -41,7 +42,9 @@ class Pause:
         mib_per_s = self._grown_mib / max(self._ran_s, SHORTEST_SLICE_S)
         # One request's buffers, on a box that always runs this low, are left to the last floor.
         persists = candidate.usage_mib - self._first_mib > limits.least_fall_mib
-        is_fast = step_mib > 0 and mib_per_s > limits.fast_mib_per_s
+        distance_mib = memory.available_mib - limits.last_floor_mib
+        # Slices make it safe to let a slower one go lower: a long prefill has come down to 2.1 GiB.
+        is_fast = step_mib > 0 and mib_per_s > max(limits.fast_mib_per_s, distance_mib / _LAST_MOMENT_S)
         if persists and is_fast and memory.available_mib < limits.fall_floor_mib:
             return Finding.TOO_LOW
         if not self.is_at_rest:
@@ -49,9 +52,7 @@ class Pause:
         if persists and self._unstoppable_mib > memory.available_mib - limits.last_floor_mib / 2:
             return Finding.TOO_LARGE
         # Half the rate that would pause it, so that it is not paused again at once.
-        alarming = max(
-            limits.fast_mib_per_s, (memory.available_mib - limits.last_floor_mib) / limits.fall_horizon_s
-        )
+        alarming = max(limits.fast_mib_per_s, distance_mib / limits.fall_horizon_s)
         if self._ran_s >= _QUIET_S and mib_per_s < alarming / 2:
             return Finding.STOPPED
         room_mib = (memory.available_mib - limits.fall_floor_mib) / 4

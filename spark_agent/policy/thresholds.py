@@ -34,7 +34,7 @@ def thresholds_for(settings: GuardSettings, total_mib: int) -> Thresholds:
         # Healthy starts add 3.3 to 5.5 GiB of swap.
         start_swap_mib=settings.start_swap_mib or 8000 * scale,
         # A healthy vLLM held 7.7 GiB outside its fraction; one that hung its host was 25 GiB past it.
-        plan_margin_mib=settings.plan_margin_mib or 12_288 * scale,
+        plan_margin_mib=settings.plan_margin_mib or 15_360 * scale,
         # The tightest healthy start stopped at 4.9 GiB, and a kill needs room for an allocation in flight.
         fall_floor_mib=settings.fall_floor_mib or 3072 * scale,
         # SSH was lost at about 1 GiB; cold loads stall harmlessly with half of memory available.

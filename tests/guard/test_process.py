@@ -169,7 +169,9 @@ def test_it_kills_with_the_disk_full_or_stalled(scene, disk):
 
 
 def test_it_leaves_with_its_parent_and_takes_its_children(scene):
-    start = f"import os, subprocess, sys; subprocess.Popen([*{guard_command()}, '--parent', str(os.getpid())]); input()"
+    start = (
+        f"import os, subprocess; subprocess.Popen([*{guard_command('--parent')}, str(os.getpid())]); input()"
+    )
     environment = {**os.environ, "SPARK_AGENT_HOME": scene.paths.home}
     with subprocess.Popen(
         [sys.executable, "-S", "-c", start], stdin=subprocess.PIPE, env=environment

@@ -58,6 +58,11 @@ def test_an_upload_that_uses_up_the_margin_dies_and_not_the_model_that_loaded_be
     assert Box(model, Program("upload", 0, 170, after=90)).run(120).killed == ["upload"]
 
 
+def test_a_prefill_that_takes_two_gib_a_second_down_to_two_is_only_paused():
+    box = Box(worker("model", leaving(4.7), rate=2 * GIB, until=leaving(2.1))).run(10)
+    assert (box.did("pause"), box.killed) == ([("model", "fall")], [])
+
+
 def test_one_burst_on_a_tight_box_kills_nobody():
     assert Box(worker("model", leaving(1.8), rate=10 * GIB, until=leaving(1.3))).run(10).killed == []
 

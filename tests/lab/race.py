@@ -29,6 +29,7 @@ def race(scenario, guards, saved, *, rate=None, seconds=None):
     given = {"rate": rate, "seconds": seconds}
     options = [f"--{name}={value}" for name, value in given.items() if value is not None]
     with saved.copy("stage") as staged:
+        _pass_on_niceness(staged)
         staged.put(Path(__file__).with_name("trial.py"), _TRIAL[-1])
         staged.run([*_TRIAL, "--stage", scenario, ",".join(guards), *options])
         staged.save()
@@ -39,16 +40,24 @@ def race(scenario, guards, saved, *, rate=None, seconds=None):
                 # Starting the agent takes longer than a race, so its repeats share one start.
                 if runs > 1 and guard != "none" and scenario in SCENARIOS[:6]:
                     origin = stack.enter_context(staged.copy("started"))
+                    _pass_on_niceness(origin)
                     origin.run([*trial, "--start"])
                     origin.save()
                     trial.append("--started")
                 for _ in range(runs):
-                    with origin.copy("race") as guest:
+                    with origin.copy("race", preallocate=True) as guest:
                         result = _referee(guest, trial, 300 + (seconds or 0))
                     yield {"scenario": scenario, "guard": guard, **result}
 
 
+def _pass_on_niceness(guest):
+    """QEMU leads a session of its own, and with autogroups `nice` counts only within a session."""
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{guest.pid}/autogroup").write_text(str(os.nice(0)))
+
+
 def _referee(guest, trial, deadline_s):
+    _pass_on_niceness(guest)
     # Its own slice and a score of -1000 keep the referee out of every guard's reach.
     properties = ["OOMScoreAdjust=-1000", "StandardOutput=file:/dev/ttyS1", "StandardError=journal"]
     guest.run(["systemd-run", "-q", "--slice=lab", *(f"--property={item}" for item in properties), *trial])
