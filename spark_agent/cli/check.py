@@ -13,6 +13,7 @@ def command(as_json: bool) -> None:
     """Check the settings and the worker files. It needs no agent, and changes nothing."""
     from spark_agent.config import advice, alert_targets, load, peers
     from spark_agent.engines import signatures
+    from spark_agent.runtimes import docker_survey
 
     paths = for_client()
     files, errors = [], signatures.check_own(paths)
@@ -26,7 +27,8 @@ def command(as_json: bool) -> None:
             files.append(load.load_worker(paths, name))
         except BadInput as error:
             errors.append(str(error))
-    warnings = [*advice.warnings(paths, files), *filter(None, [alert_targets.exposure(paths)])]
+    architectures = docker_survey.architectures(file.worker.image for file in files)
+    warnings = [*advice.warnings(paths, files, architectures), *filter(None, [alert_targets.exposure(paths)])]
     workers = [
         {"name": f.name, **f.worker.model_dump(include={"engine", "image", "host", "port"})} for f in files
     ]

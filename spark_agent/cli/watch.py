@@ -4,9 +4,8 @@ import click
 
 from spark_agent.cli import client
 from spark_agent.cli.output import json_option, say, say_json
-from spark_agent.host.files import keep_aside, replace_file
 from spark_agent.host.paths import for_client
-from spark_agent.model.errors import AgentError, BadInput, NoAgent
+from spark_agent.model.errors import BadInput, NoAgent
 
 
 @click.command("watch")
@@ -38,7 +37,8 @@ def command(
 
     from spark_agent import engines
     from spark_agent.config import load
-    from spark_agent.config.importers.worker_text import secrets_text, worker_text
+    from spark_agent.config.importers.save import save
+    from spark_agent.config.importers.worker_text import worker_text
     from spark_agent.config.worker import NAME
     from spark_agent.report.redact import secrets_in
     from spark_agent.runtimes import watch_file
@@ -59,17 +59,9 @@ def command(
         "Something else starts this server; the agent watches it.", found.keys, {"": found.env}
     )
     load.parse_worker(name, text, path, found.secrets)
-    try:
-        os.makedirs(paths.workers, exist_ok=True)
-        if found.secrets:
-            keep_aside(load.secrets_path(paths, name), "old")
-            replace_file(
-                load.secrets_path(paths, name), secrets_text(found.secrets).encode(), mode=0o600, durable=True
-            )
-        private = secrets_in([*found.keys["command"], restart or ""], {})
-        replace_file(path, text.encode(), mode=0o600 if private else 0o644, durable=True)
-    except OSError as error:
-        raise AgentError(f"{path} cannot be written: {error.strerror}. Try again with sudo.") from None
+    save(paths, name, text, found.secrets, replace=False)
+    if secrets_in([*found.keys["command"], restart or ""], {}):
+        os.chmod(path, 0o600)
     if as_json:
         say_json({"name": name, "pid": seen.pid, "file": path, "on_failure": found.on_failure})
     else:

@@ -15,6 +15,7 @@ class Order(Enum):
 
 class Happened(Enum):
     ADMITTED = auto()  # it has its turn and its memory
+    CALLED_OFF = auto()  # its runtime or a peer went away before it was launched
     EXITED = auto()
     DRAINED = auto()
     DEADLINE = auto()

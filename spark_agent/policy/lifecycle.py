@@ -108,6 +108,8 @@ def _react(life: Life, event: Event, now_s: float, rules: Rules) -> Step:
         case Failed(diagnosis, graceful) if state in RUNNING:
             grace_s = rules.stop_timeout_s if graceful else min(rules.stop_timeout_s, FAILED_GRACE_S)
             return _end(life, End(grace_s, died=True, failure=diagnosis))
+        case Happened.CALLED_OFF if state is State.STARTING:
+            return _end(life, End(0))
         case Happened.EXITED if state in RUNNING:
             return _end(life, End(0, died=True))
         case Ended(None) if state is State.STOPPING:

@@ -36,7 +36,10 @@ def secrets_in(argv: Sequence[str], environment: Mapping[str, str]) -> list[str]
         flag, equals, value = word.partition("=")
         if re.fullmatch(_SECRET_FLAG, flag):
             found += [value] if equals else itertools.takewhile(lambda w: w[0] != "-", words[at + 1 :])
-    return [value.strip("\"'") for value in found if not value.strip("\"'").startswith("$")]
+        elif value and flag.isidentifier() and _SECRET_NAME.search(flag):  # as in: env HF_TOKEN=… vllm
+            found.append(value)
+    bare = (value.strip("\"';") for value in found)
+    return [value for value in bare if not value.startswith("$")]
 
 
 class Redactor:

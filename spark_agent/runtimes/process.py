@@ -17,8 +17,6 @@ from spark_agent.runtimes.base import WORKER_OOM_SCORE, CannotLaunch, Instance, 
 from spark_agent.runtimes.logfile import LogFile
 from spark_agent.runtimes.on_host import RUN_VARIABLE, HostInstance, host_command
 
-_NOT_INHERITED = (HOME_VARIABLE, "NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
-
 
 def _stat(pid: int) -> tuple[bool, int, int, int] | None:
     """Whether it has ended, its parent, its session and its start time in ticks."""
@@ -91,7 +89,7 @@ class ProcessRuntime:
         return None
 
     async def launch(self, file: WorkerFile, run_id: str, image_id: str | None) -> Instance:
-        inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        inherited = {name: value for name, value in os.environ.items() if name != HOME_VARIABLE}
         command = host_command(file, run_id, inherited, os.getcwd())
         other = command.account if command.account and command.account.pw_uid != os.geteuid() else None
         if other and os.geteuid() != 0:

@@ -54,8 +54,7 @@ class ForeignRun(WatchedRun):
         """A monitor that starts afresh reports Ready once the server answers rightly again."""
         self._monitoring.cancel()
         await asyncio.sleep(_LOOK_AGAIN_S)
-        self.monitor = self._new_monitor(was_ready=False)
-        self._monitoring = spawn(self._monitor(), f"watching {self.run.name}")
+        self._watch_afresh(was_ready=False)
 
     async def end(self, end: End) -> Ended:
         if not self._can_restart:

@@ -69,7 +69,7 @@ class GuardLink:
 
     async def keep_child(self) -> None:
         """Without systemd to run the guard, the supervisor does."""
-        environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
+        environment = dict(os.environ)
         package_parent = str(Path(spark_agent.__file__).parents[1])
         environment["PYTHONPATH"] = os.pathsep.join([package_parent, *filter(None, sys.path[1:])])
         if self._paths.home:

@@ -47,6 +47,8 @@ async def serve(
     paths: Paths, only: WorkerFile | None, *, as_service: bool, on_ready: Callable[[], None]
 ) -> None:
     loop, systemd = asyncio.get_running_loop(), sdnotify.SystemdNotifier()
+    for name in "NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID":  # or our children would speak for us
+        os.environ.pop(name, None)
     agent = Supervisor(paths, only)
     leaving, impatient = asyncio.Event(), asyncio.Event()
     for number in signal.SIGINT, signal.SIGTERM:

@@ -77,7 +77,7 @@ def rank(one: Rank) -> View:
         for key in ("state", "engine", "restarts", "last_cause", "ranks")
         if key in one.group
     }
-    view = {
+    view: View = {
         "name": one.name,
         "state": State.WAITING,
         **_BLANK,

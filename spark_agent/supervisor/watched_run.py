@@ -12,6 +12,7 @@ from spark_agent.config.load import WorkerFile
 from spark_agent.host.ports import port_holder, port_is_taken
 from spark_agent.model.causes import Cause, Diagnosis
 from spark_agent.model.events import End, Ended, Event, Happened
+from spark_agent.model.health import Ready
 from spark_agent.runtimes.base import CannotLaunch, Instance
 from spark_agent.supervisor import memory_curve
 from spark_agent.supervisor.blame import blame
@@ -30,7 +31,7 @@ log = structlog.get_logger()
 Report = Callable[[Event], None]
 
 # The keys that the agent alone acts on, so that an edit to them needs no restart.
-LIVE_KEYS = ("priority", "stop_timeout_s", "memory", "restart")
+LIVE_KEYS = ("priority", "stop_timeout_s", "memory", "restart", "health")
 _PORT_PATIENCE_S = 2
 
 
@@ -79,6 +80,13 @@ class WatchedRun:
             )
         )
 
+    def _watch_afresh(self, *, was_ready: bool) -> None:
+        self._monitoring.cancel()
+        self.monitor = self._new_monitor(was_ready=was_ready)
+        self._monitoring = spawn(self._monitor(), f"watching {self.run.name}")
+        if was_ready:  # what made it suspect is judged anew
+            asyncio.get_running_loop().call_soon(self._report, Ready())
+
     def _on_lines(self, lines: list[str]) -> None:
         self._output.add(lines)
         self.monitor.feed(lines)
@@ -112,10 +120,12 @@ class WatchedRun:
 
     def follow(self, file: WorkerFile) -> None:
         """Take over what can change under a running worker, and notice the rest."""
-        run = self.run
+        run, health = self.run, self.run.file.worker.health
         worker = run.file.worker.model_copy(update={key: getattr(file.worker, key) for key in LIVE_KEYS})
         run.file = replace(run.file, worker=worker)
         run.budget.follow(run.file)
+        if worker.health != health and not self._monitoring.done() and not self._monitoring.cancelling():
+            self._watch_afresh(was_ready=run.record.ready_monotonic_s is not None)
         self.outdated = (worker, run.file.secrets) != (file.worker, file.secrets)
 
     def log_tail(self) -> list[str]:

@@ -215,7 +215,7 @@ class Supervised:
         except Unavailable as error:
             log.warning(f"{self.name} was not started; waiting for {error}", worker=self.name, kind="waiting")
             await asyncio.sleep(RETRY_S)
-            self.dispatch(Happened.EXITED)
+            self.dispatch(Happened.CALLED_OFF)
 
     async def _end(self, end: End, launching: asyncio.Task[None] | None) -> None:
         if launching and not launching.done():  # half a launch cannot be stopped

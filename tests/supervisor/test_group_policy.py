@@ -13,7 +13,7 @@ SCHEDULES = int(os.environ.get("GROUP_SCHEDULES", 10_000))
 
 
 class World:
-    """Processes are tracked apart from what the nodes believe, so that the check does not rest on the policy."""
+    """Processes are tracked apart from what the nodes believe, so the check does not rest on the policy."""
 
     def __init__(self, rng):
         self.rng, self.peers = rng, range(rng.randint(1, 3))

@@ -15,7 +15,15 @@ EVENTS = [
     *Order,
     *Happened,
     *(Ready(), Suspect("slow"), RestartDue("schedule"), Failed(DEATH), Failed(TYPO, graceful=True)),
-    *(Ended(None), Ended(DEATH), Ended(TYPO), Refused(DEATH), Refused(TYPO), HostFault(DEATH)),
+    *(
+        Ended(None),
+        Ended(DEATH),
+        Ended(TYPO),
+        Ended(DEATH, "excused"),
+        Refused(DEATH),
+        Refused(TYPO),
+        HostFault(DEATH),
+    ),
 ]
 
 
@@ -81,7 +89,7 @@ def test_invariants(history):
             has_memory = False
         if any(isinstance(action, End) for action in actions):
             assert before.state in RUNNING
-            assert event in (Order.STOP, Order.RESTART, Happened.EXITED) or isinstance(
+            assert event in (Order.STOP, Order.RESTART, Happened.EXITED, Happened.CALLED_OFF) or isinstance(
                 event, Failed | RestartDue
             )
         if life.failures > before.failures:

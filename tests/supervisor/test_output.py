@@ -91,8 +91,14 @@ def test_innocent_lines_are_left_alone(line):
 
 
 def test_secrets_are_found_by_flag_and_by_name():
-    argv = ["sh", "-c", "vllm serve --api-key 'one' two --max-tokens 5 --hf-token=three"]
-    assert secrets_in(argv, {"MY_API_KEY": "four", "MAX_TOKENS": "9"}) == ["four", "one", "two", "three"]
+    argv = ["sh", "-c", "vllm serve --api-key 'one' two --max-tokens 5 --hf-token=three; MY_TOKEN=five; N=6"]
+    assert secrets_in(argv, {"MY_API_KEY": "four", "MAX_TOKENS": "9"}) == [
+        "four",
+        "one",
+        "two",
+        "three",
+        "five",
+    ]
 
 
 def test_text_cannot_forge_a_journal_field():

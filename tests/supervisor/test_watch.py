@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shlex
-import signal
 import subprocess
 
 import pytest
@@ -34,9 +33,8 @@ def watch(agent, pid, *arguments):
     path.write_text(
         path.read_text() + '[health]\nfatal = ["the reactor is gone"]\n[restart]\nbackoff = "50ms"\n'
     )
-    agent.stop(signal.SIGKILL)
-    (agent.home / "run/runs/theirs.json").unlink(missing_ok=True)  # so that the edit applies
-    agent.start().await_worker("theirs", pid=pid, runtime="watched")
+    agent.await_worker("theirs", pid=pid, runtime="watched")
+    assert agent.call("reload")["need_restart"] == []
     return said
 
 

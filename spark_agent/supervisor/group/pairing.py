@@ -97,7 +97,7 @@ def _owners_ssh(target: str) -> Iterator[Any]:
             if done.returncode:
                 raise AgentError(
                     f"ssh {target} failed; nothing was added. You need SSH access and sudo there. "
-                    "If your key is in an ssh-agent, run: sudo --preserve-env=SSH_AUTH_SOCK spark-agent peer add …"
+                    "If your key is in an ssh-agent, give sudo --preserve-env=SSH_AUTH_SOCK."
                 )
             return done.stdout or ""
 

@@ -1,0 +1,212 @@
+"""Two linked guests with real sshd, Docker and the package. The tests run in order, on one group.
+
+The ranks are tests/fakes/vllm_rank.py: as with NCCL, each token needs both, and a lone rank hangs.
+"""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.lab import prepared
+from tests.lab.guest import Guest, wait_for
+from tests.system.owner import Owner
+
+pytestmark = pytest.mark.timeout(1500)
+FAKES = prepared.ROOT / "tests/fakes"
+WORKER = """
+engine = "vllm"
+image = "python"
+command = ["python3", "-S", "/srv/vllm_rank.py", "--port", "8000"]
+peers = ["spark2"]
+docker.volumes = ["/srv:/srv:ro"]
+memory.limit = "150MiB"
+health.stall_after = "20s"
+restart = { backoff = "100ms", max_backoff = "1s", hold_after = 20 }
+"""
+LINK = "$(ip -o addr | awk '/192.0.2/ { print $2 }')"
+
+
+def on_both(action, *guests):
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(action, guests))
+
+
+class Pair:
+    def __init__(self, head, peer):
+        self.head, self.peer = Owner(head), Owner(peer)
+        self.pids, self.since, self.seen_incident = [], None, 0
+
+    def status(self, node):
+        done = node.guest.attempt("spark-agent status --json")
+        return next(iter(json.loads(done.stdout)["workers"]), {})
+
+    def until(self, state, node=None):
+        def is_so():
+            group = self.status(node or self.head)
+            return group if group.get("state") == state else None
+
+        return wait_for(is_so, f"the group to be {state}", 600, interval_s=2)
+
+    def serving(self, *, anew):
+        """Waits until both ranks serve, and returns the incidents since the last call, oldest first."""
+
+        def pids():
+            group = self.status(self.head)
+            found = [rank["pid"] for rank in group.get("ranks", ())]
+            is_new = group.get("since") != self.since if anew else True
+            return (
+                (found, group["since"]) if group.get("state") == "ready" and all(found) and is_new else None
+            )
+
+        found, self.since = wait_for(pids, "both ranks to serve", 600, interval_s=2)
+        assert anew or found == self.pids
+        self.pids = found
+        request = json.dumps({"model": "fake-model", "prompt": "France", "max_tokens": 1})
+        assert "Paris" in self.head.run(["curl", "-sm", "60", "-d", request, "127.0.0.1:8000/v1/completions"])
+        incidents = [i for i in reversed(self.head.incidents("big")) if i["id"] > self.seen_incident]
+        self.seen_incident = max([self.seen_incident, *(incident["id"] for incident in incidents)])
+        return incidents
+
+    def has_no_rank(self, node):
+        return not node.run("ls /sys/fs/cgroup/system.slice | grep docker- || true")
+
+
+@pytest.fixture(scope="module")
+def pair():
+    prepared.image()
+    deb, head, peer = prepared.package(), Guest.unique("head"), Guest.unique("peer")
+
+    def install(guest):
+        guest.put(deb, "/root/spark-agent.deb")
+        guest.run("rm /usr/sbin/policy-rc.d; dpkg -i /root/spark-agent.deb && mkdir -p /srv", timeout_s=900)
+        for name in "vllm_rank.py", "vllm.py", "fake_server.py":
+            guest.put(FAKES / name, "/srv/")
+
+    with head, peer:
+        ends = {head: f"{head.name}:1", peer: f"{head.name}:2"}
+        on_both(lambda guest: guest.create(memory_mib=2048, cpus=1, link=ends[guest]), head, peer)
+        on_both(install, head, peer)
+        try:
+            yield Pair(head, peer)
+        finally:
+            for guest in filter(lambda guest: guest.pid, (head, peer)):
+                print(guest.attempt("journalctl -u spark-agent -o short-precise --no-hostname").stdout)
+
+
+def test_peer_is_added_with_the_owners_own_access_and_gets_one_command(pair):
+    head, peer = pair.head, pair.peer
+    head.run("useradd -m me && runuser -u me -- ssh-keygen -q -t ed25519 -N '' -f /home/me/.ssh/id_ed25519")
+    head.run("echo 'StrictHostKeyChecking accept-new' >/home/me/.ssh/config")
+    peer.run("useradd -m -p '*' me && echo 'me ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/me")
+    peer.guest.write("/home/me/.ssh/authorized_keys", head.run("cat /home/me/.ssh/id_ed25519.pub"))
+
+    print(head.run("SUDO_USER=me spark-agent peer add me@192.0.2.2 --name spark2"))
+
+    peer.run("rm /home/me/.ssh/authorized_keys")
+    [listed] = head.ask("peer list")["peers"]
+    assert (listed["name"], listed["problem"]) == ("spark2", None)
+    assert peer.run("cat ~spark-peer/.ssh/authorized_keys").startswith(
+        'restrict,command="/usr/bin/spark-agent peer'
+    )
+    assert "sudo" in peer.guest.attempt("runuser -u spark-peer -- spark-agent reload").stderr
+
+
+def test_group_waits_while_the_mtu_differs_and_then_shows_on_both_nodes(pair):
+    pair.peer.run(f"ip link set {LINK} mtu 1400")
+    pair.head.guest.write("/etc/spark-agent/workers/big.toml", WORKER)
+    pair.head.run("spark-agent reload")
+    wait_for(
+        lambda: "the MTU differs" in pair.status(pair.head)["detail"], "the MTU to be named", interval_s=2
+    )
+
+    pair.peer.run(f"ip link set {LINK} mtu 1500")
+
+    assert pair.serving(anew=True) == []
+    assert [rank["pid"] for rank in pair.until("ready", pair.peer)["ranks"]] == pair.pids
+    assert "VLLM_HOST_IP=192.0.2.2" in pair.peer.run(f"cat /proc/{pair.pids[1]}/environ")
+    print(pair.head.run("spark-agent status"), pair.peer.run("spark-agent status"), sep="\n")
+
+
+@pytest.mark.parametrize("rank", [1, 0])
+@pytest.mark.parametrize(("signal", "cause"), [("KILL", "engine-death"), ("STOP", "hang")])
+def test_rank_killed_or_frozen(pair, rank, signal, cause):
+    (pair.head, pair.peer)[rank].run(f"kill -{signal} {pair.pids[rank]}")
+    [incident] = pair.serving(anew=True)
+    assert (incident["cause"], incident["summary"][:9]) == (cause, f"rank {rank} on")
+
+
+def test_guard_kill_on_the_peer(pair):
+    scope = pair.peer.run(f"cut -d: -f3 /proc/{pair.pids[1]}/cgroup")
+    pair.peer.run(
+        f"(sh -c 'echo $$ >/sys/fs/cgroup{scope}/cgroup.procs; exec hog gpu 200 0 0' >/dev/null 2>&1 &)"
+    )
+    [incident] = pair.serving(anew=True)
+    assert (incident["cause"], incident["summary"][:16]) == ("guard-kill", "rank 1 on spark2")
+
+
+@pytest.mark.parametrize("node", ["head", "peer"])
+def test_agent_killed_while_serving_and_in_mid_start(pair, node):
+    node, kill = getattr(pair, node), "systemctl kill --kill-whom=main -s KILL spark-agent"
+    node.run(f"{kill}; sleep 2; systemctl start spark-agent")
+    assert pair.serving(anew=False) == []
+
+    pair.head.run("spark-agent restart big --no-wait")
+    rank_is_new = (
+        f'p=$(cat /sys/fs/cgroup/system.slice/docker-*/cgroup.procs) && [ -n "$p" -a "$p" != {pair.pids[1]} ]'
+    )
+    pair.peer.run(f"until {rank_is_new}; do sleep 0.3; done 2>/dev/null")
+    node.run(kill)
+    assert pair.serving(anew=True) == []
+
+
+def test_control_connection_lost_for_long_stops_nothing(pair):
+    pair.peer.run("iptables -I INPUT -s 192.0.2.1 -p tcp --dport 22 -j DROP")
+    wait_for(lambda: pair.status(pair.head)["ranks"][1]["state"] == "unreachable", "the silence to show")
+    time.sleep(45)  # twice what either side waits before it acts
+    pair.peer.run("iptables -D INPUT 1")
+    assert pair.serving(anew=False) == []
+
+
+def test_link_down_and_back(pair):
+    failures, link = pair.status(pair.head)["failures"], pair.peer.run(f"echo {LINK}")
+    pair.peer.run(f"ip link set {link} down")
+    for node in pair.head, pair.peer:
+        wait_for(lambda node=node: pair.has_no_rank(node), "the memory to be freed", interval_s=2)
+    pair.until("waiting")
+    pair.peer.run(f"ip link set {link} up")
+    assert [incident["cause"] for incident in pair.serving(anew=True)] == ["peer-lost"]
+    assert pair.status(pair.head)["failures"] == failures
+
+
+def test_power_cut_of_the_peer(pair):
+    failures = pair.status(pair.head)["failures"]
+    pair.peer.guest.cut_power()
+    assert "spark2" in pair.until("waiting")["detail"]
+    assert pair.has_no_rank(pair.head)
+    pair.peer.guest.boot()
+    assert [incident["cause"] for incident in pair.serving(anew=True)] == ["peer-lost"]
+    assert pair.status(pair.head)["failures"] == failures
+
+
+def test_power_cut_of_the_head(pair):
+    pair.head.guest.cut_power()
+    wait_for(lambda: pair.has_no_rank(pair.peer), "the peer to free its memory", interval_s=2)
+    pair.head.guest.boot()
+    assert pair.serving(anew=True) == []
+
+
+def test_power_cut_of_both(pair):
+    guests = pair.head.guest, pair.peer.guest
+    on_both(Guest.cut_power, *guests)
+    on_both(Guest.boot, *guests)
+    assert pair.serving(anew=True) == []
+
+
+def test_removed_peer_forgets_the_key(pair):
+    assert "First: spark-agent remove big" in pair.head.guest.attempt("spark-agent peer remove spark2").stderr
+    pair.head.run("spark-agent remove big")
+    assert pair.has_no_rank(pair.peer)
+    assert "no longer accepts" in pair.head.run("spark-agent peer remove spark2")
+    assert pair.peer.run("cat ~spark-peer/.ssh/authorized_keys") == ""
