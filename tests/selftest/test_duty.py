@@ -193,6 +193,12 @@ def test_a_hung_gpu_holds_nobody(box):
     assert box.boot_and_start() is None
 
 
+def test_a_bug_in_the_test_holds_nobody(box):
+    box.answers = []
+    assert box.boot_and_start() is None
+    assert box.duty.view()["outcome"] == "inconclusive"
+
+
 def test_a_driver_that_is_late_at_boot_is_waited_for(box, monkeypatch):
     monkeypatch.setattr(driver, "is_spark", lambda: True)
     monkeypatch.setattr(duty, "_EARLY_BOOT_S", float("inf"))

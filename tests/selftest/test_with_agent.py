@@ -23,7 +23,7 @@ def test_the_first_worker_waits_for_the_test_and_later_tests_leave_it_alone(agen
     assert (status["well"], status["speed"]["clock_mhz"]) == (True, 2400)
 
     said = agent.cli("selftest").stdout
-    assert "speed        skipped       not measured: qwen is ready" in said
+    assert "speed        skipped       not measured: a model is serving or starting (qwen)" in said
     assert "Outcome: pass" in said
     assert agent.worker("qwen")["pid"] == worker["pid"]
 

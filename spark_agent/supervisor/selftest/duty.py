@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import structlog
+
 from spark_agent.config.worker import Worker
 from spark_agent.model.selftest import Check, Outcome, Report
 from spark_agent.model.states import RUNNING
@@ -19,6 +21,7 @@ from spark_agent.supervisor.selftest import findings
 from spark_agent.supervisor.selftest.images import ImageTests
 from spark_agent.supervisor.selftest.record import Record
 
+log = structlog.get_logger()
 _LOOK_FOR_NEW_DRIVER_S = 60.0
 _RETRY_S = 300.0
 # A Spark's driver can come up after the agent does.
@@ -100,9 +103,15 @@ class SelftestDuty:
             self._agent.reconsider()
 
     async def _run_once(self) -> Report:
-        users = [status for status in self._agent.statuses() if status["state"] in RUNNING]
-        serving = f"{users[0]['name']} is {users[0]['state']}" if users else None
-        return await self._runner.run(self._agent.settings.selftest.deadline_s, serving, self._record.history)
+        running = [status["name"] for status in self._agent.statuses() if status["state"] in RUNNING]
+        serving = f"a model is serving or starting ({', '.join(running)})" if running else None
+        deadline_s = self._agent.settings.selftest.deadline_s
+        try:
+            return await self._runner.run(deadline_s, serving, self._record.history)
+        except Exception as error:  # workers wait for a result, so there must be one
+            log.exception("internal error in the self-test; please report it", kind="bug")
+            check = Check("driver", Outcome.INCONCLUSIVE, f"the test broke down: {error!r}")
+            return Report((check,), driver.identity(), unix_s=time.time())
 
     def _keep(self, report: Report, *, asked: bool) -> Report:
         before = self._record.standing
