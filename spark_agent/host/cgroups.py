@@ -5,8 +5,17 @@ import os
 from spark_agent.host.meminfo import counter, read_small
 
 ROOT = "/sys/fs/cgroup"
-# Never memory.current, whose page cache makes a download look like a leak.
-_UNRECLAIMABLE = (b"anon", b"shmem", b"kernel_stack", b"pagetables", b"slab_unreclaimable", b"sock")
+# Never memory.current, whose page cache makes a download look like a leak. The lists hold anonymous and
+# shared memory, and unlike `anon` they keep a page that is on its way out to swap.
+_UNRECLAIMABLE = (
+    b"active_anon",
+    b"inactive_anon",
+    b"unevictable",
+    b"kernel_stack",
+    b"pagetables",
+    b"slab_unreclaimable",
+    b"sock",
+)
 
 
 def read_usage_mib(cgroup: str) -> float | None:

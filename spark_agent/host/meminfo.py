@@ -80,9 +80,9 @@ class Gauge:
         self.total_mib = read_meminfo(path).total_mib
 
     def read(self) -> tuple[float, float]:
-        """MemAvailable and the swap in use, in MiB."""
+        """MemAvailable, and what is in swap and no longer in memory, in MiB."""
         text = self._text = b"\n" + os.pread(self._descriptor, 4096, 0)
-        swap_kib = kib(text, b"SwapTotal") - kib(text, b"SwapFree")
+        swap_kib = kib(text, b"SwapTotal") - kib(text, b"SwapFree") - kib(text, b"SwapCached")
         return kib(text, b"MemAvailable") / 1024, swap_kib / 1024
 
     def hidden_mib(self) -> float:

@@ -8,12 +8,11 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from spark_agent.model.memory import Candidate, Memory
+from spark_agent.model.memory import Candidate
 from spark_agent.policy.thresholds import Thresholds
 
 _MOST_MARKS = 64
 _SHORTEST_LULL_S = 5.0  # loaders rest for a second or two between shards
-_RATE_WINDOW_S = 0.5  # a third of the horizon, and longer than the blip of one request
 
 
 class Mark(NamedTuple):
@@ -83,20 +82,21 @@ class History:
 
 
 class Rate:
-    """How fast headroom is falling."""
+    """How fast a figure is falling, over a window."""
 
-    def __init__(self) -> None:
+    def __init__(self, window_s: float) -> None:
+        self._window_s = window_s
         self._samples: deque[tuple[float, float]] = deque()
         self.mib_per_s = 0.0
 
-    def add(self, memory: Memory) -> None:
-        samples, at_s, headroom_mib = self._samples, memory.at_s, memory.headroom_mib
-        if samples and headroom_mib > samples[0][1]:  # what was just freed must not mask a new fall
+    def add(self, at_s: float, mib: float) -> None:
+        samples = self._samples
+        if samples and mib > samples[0][1]:  # what was just freed must not mask a new fall
             samples.clear()
-        samples.append((at_s, headroom_mib))
-        while len(samples) > 1 and at_s - samples[1][0] >= _RATE_WINDOW_S:
+        samples.append((at_s, mib))
+        while len(samples) > 1 and at_s - samples[1][0] >= self._window_s:
             samples.popleft()
-        self.mib_per_s = (samples[0][1] - headroom_mib) / max(at_s - samples[0][0], _RATE_WINDOW_S)
+        self.mib_per_s = (samples[0][1] - mib) / max(at_s - samples[0][0], self._window_s)
 
     def forget(self) -> None:
         self._samples.clear()

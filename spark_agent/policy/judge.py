@@ -22,6 +22,7 @@ from spark_agent.policy.pause import Finding, Pause
 from spark_agent.policy.thresholds import thresholds_for
 from spark_agent.policy.verdict import Scene, SwapMark
 
+_RATE_WINDOW_S = 0.5  # a third of the horizon, and longer than the blip of one request
 _CREEP_EVERY_S = 10.0
 _REPEAT_AFTER_S = 600.0  # a warning is given again only after so long without its cause
 
@@ -34,7 +35,7 @@ class Judge:
         self.pace = Pace()
         self.pauses: dict[str, Pause] = {}
         self.restart_wanted: str | None = None  # the key of a worker that creeps
-        self._rate = Rate()
+        self._rate, self._swapping = Rate(_RATE_WINDOW_S), Rate(verdict.SWAP_WINDOW_S)
         self._aftermath = Aftermath()
         self._after_kill = False
         self._starts: dict[str, SwapMark] = {}
@@ -49,7 +50,7 @@ class Judge:
 
     def sense(self, memory: Memory) -> bool:
         """Take a sample. True when it is time to measure the candidates and decide."""
-        self._rate.add(memory)
+        self._rate.add(memory.at_s, memory.headroom_mib)
         if not verdict.is_stalled(memory, self.limits):
             self._stalled_since_s = None
         elif self._stalled_since_s is None:
@@ -68,6 +69,7 @@ class Judge:
         limits = self.limits
         now = Mark(memory.at_s, memory.headroom_mib, {c.key: c.usage_mib for c in candidates})
         self.history.record(now, limits)
+        self._swapping.add(memory.at_s, -memory.swap_used_mib)
         self._follow_starts(memory, candidates, now)
         stuck = self._aftermath.review(candidates, memory, limits)
         if self.settings.mode == "observe" and stuck:  # it was never killed, so it is a candidate again
@@ -84,6 +86,7 @@ class Judge:
             verdict.last_floor_rule(scene),
             self._fall_rule(scene),
             verdict.thrash_rule(scene, stalled_s),
+            verdict.swap_flood_rule(scene, self._swapping.mib_per_s),
             self._start_warning(scene),
             *self._creep_rule(scene),
         )
@@ -209,6 +212,7 @@ class Judge:
             if kill.candidate is not job:
                 self._after_kill = True
                 self.history.forget()
+                self._swapping.forget()
         return kill
 
     def _slices(self, scene: Scene) -> list[Action]:

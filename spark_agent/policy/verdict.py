@@ -7,9 +7,11 @@ from spark_agent.model.memory import Action, Candidate, Memory
 from spark_agent.model.roster import Entry
 from spark_agent.model.text import duration_text, size_text
 from spark_agent.policy import victim
-from spark_agent.policy.budget import ceiling_mib, is_overshooting
+from spark_agent.policy.budget import ceiling_mib, is_overshooting, is_within_plan
 from spark_agent.policy.history import Fall, History, Mark
 from spark_agent.policy.thresholds import Thresholds
+
+SWAP_WINDOW_S = 15.0
 
 
 class SwapMark(NamedTuple):
@@ -133,6 +135,23 @@ def thrash_rule(scene: Scene, stalled_s: float) -> Action | None:
         if scene.after_kill
         else Action("warning", "thrash", None, f"{stalled}; {scene.unexplained_text()}")
     )
+
+
+def swap_flood_rule(scene: Scene, swap_mib_per_s: float) -> Action | None:
+    """An ordinary runaway stops lowering MemAvailable once it pushes everyone else out to swap."""
+    memory, limits, risen_mib = scene.memory, scene.limits, swap_mib_per_s * SWAP_WINDOW_S
+    # A healthy box under load added 2.2 GiB of swap, but took six minutes over it.
+    if memory.available_mib >= 2 * limits.thrash_floor_mib or risen_mib < limits.start_swap_mib / 2:
+        return None
+    culprit = scene.culprit()
+    if (
+        not culprit
+        or (culprit.entry and culprit.entry.phase == "starting")
+        or is_within_plan(culprit, memory, limits)
+    ):
+        return None
+    flooded = f"swap rose by {size_text(risen_mib)} within {duration_text(SWAP_WINDOW_S)}"
+    return Action("kill", "thrash", culprit, f"{scene.growth_text(culprit)}, and {flooded}")
 
 
 def is_stalled(memory: Memory, limits: Thresholds) -> bool:

@@ -61,6 +61,7 @@ class Scene:
 
     def await_next_look(self):
         at_s = time.monotonic()
+        os.utime(guard_files.roster_path(self.paths))  # so that it looks at once
         wait_for(lambda: guard_files.read_status(self.paths).at_monotonic_s > at_s)
 
 

@@ -139,6 +139,17 @@ def test_thrash_needs_low_memory_and_a_lasting_stall(left_gib, pressure, paging,
     assert box.run(seconds).did("kill") == [("ds4", "thrash")] * kills
 
 
+@pytest.mark.parametrize(("mib_per_s", "kills"), [(400, True), (60, False)])
+def test_a_runaway_that_swap_absorbs_is_killed_before_swap_is_full(mib_per_s, kills):
+    box = Box(worker("model", 100 * GIB), Program("notebook", leaving(103.3))).run(1)
+    while box.at_s < 60 and not box.killed:
+        box.swap += mib_per_s
+        box.programs[1].mib += mib_per_s
+        box.run(1)
+    assert box.did("kill") == [("notebook", "thrash")] * kills
+    assert box.swap < 5000
+
+
 def test_a_creep_gets_a_forecast_then_a_restart_and_only_then_a_kill():
     box = Box(worker("ds4", leaving(4), rate=1.6), pace=20).run(1200)
     assert [action.kind for action in box.actions] == ["creep", "restart-when-idle"]
