@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -76,10 +77,22 @@ class Agent:
         self.write_worker(name, [*PUPPET, "--port", port, *arguments], **keys)
         return port
 
-    def start(self, *arguments):
+    def lead(self, peer, name):
+        """Make another agent on this machine a peer. A script stands in for ssh."""
+        ssh = self.home / "bin/ssh"
+        ssh.parent.mkdir()
+        ssh.write_text(
+            f"#!/bin/sh\nSPARK_AGENT_HOME={peer.home} exec {shlex.join(CLI)} peer serve spark1 key\n"
+        )
+        ssh.chmod(0o755)
+        self.environment["PATH"] = f"{ssh.parent}:{os.environ['PATH']}"
+        (self.home / "etc/peers").mkdir()
+        (self.home / f"etc/peers/{name}.toml").write_text('host = "127.0.0.1"\n')
+
+    def start(self, *arguments, inside=()):
         with (self.home / "agent.log").open("ab") as log:
             self.process = subprocess.Popen(
-                [*CLI, "run", *arguments],
+                [*inside, *CLI, "run", *arguments],
                 env=self.environment,
                 stdout=log,
                 stderr=log,

@@ -1,5 +1,6 @@
 """Finding, pulling and keeping images."""
 
+import asyncio
 import json
 import re
 from pathlib import Path
@@ -13,6 +14,7 @@ _NETWORK_TROUBLE = re.compile(
     r"(?i)dial tcp|timeout|timed out|temporary failure|no such host|unreachable|connection re|EOF"
     r"|toomanyrequests|status: 5\d\d|request canceled"
 )
+_PULL_STALL_S = 600
 _LAYER_DONE = ("Download complete", "Pull complete")
 
 
@@ -32,8 +34,9 @@ async def pull(api: DockerApi, image: str, on_percent: Progress) -> None:
     layers_bytes: dict[str, tuple[int, int]] = {}
     on_percent(None)
     try:
-        async with api(None) as docker:
+        async with api(None) as docker, asyncio.timeout(_PULL_STALL_S) as stall:
             async for news in docker.images.pull(image, auth=_login_for(image), stream=True):
+                stall.reschedule(asyncio.get_running_loop().time() + _PULL_STALL_S)
                 layer, detail = news.get("id", ""), news.get("progressDetail") or {}
                 if news.get("status") == "Downloading" and detail.get("total"):
                     layers_bytes[layer] = detail.get("current", 0), detail["total"]

@@ -80,7 +80,7 @@ class Supervised:
         if self.life.state is State.WAITING:
             self._perform(Do.QUEUE)
         else:
-            self._next(self._adopt())
+            self._perform(Do.LEAVE_QUEUE)
 
     def dispatch(self, event: Event) -> None:
         before, worker = self.life, self.file.worker
@@ -142,7 +142,7 @@ class Supervised:
                 self._next(self._queue(self.gate))
             case Do.LEAVE_QUEUE:
                 self._leave_queue()
-                self._next(self._adopt())
+                self._next(self._stop_any_run())
             case Do.LAUNCH:
                 image_id = self.gate.image_id if self.gate else None
                 self.skip_admission = False
@@ -190,11 +190,19 @@ class Supervised:
             self.watched = self.launcher.take_over(found.file, found.record, found.instance)
             self.watched.follow(self.file)
             self.dispatch(Adopted(found.record.ready_monotonic_s))
-            if found.record.asked_to_end and self.life.goal is State.READY:
+            superseded = self.origin is Origin.COMMAND_LINE and self.watched.outdated
+            if (found.record.asked_to_end or superseded) and self.life.goal is State.READY:
                 self.dispatch(Order.RESTART)
         else:
             self.launcher.nothing_runs(self.file)
         return bool(found)
+
+    async def _stop_any_run(self) -> None:
+        """At rest it should have none. But a watched server that its owner has started by hand is theirs."""
+        if self.file.worker.watch:
+            self.looked = True
+        else:
+            await self._adopt()
 
     async def _queue(self, gate: StartGate) -> None:
         while not await self._adopt():

@@ -1,27 +1,18 @@
 """Two real agents on this machine. A script stands in for ssh; tests/groups has the real one."""
 
 import os
-import shlex
 import signal
 import sys
 
 import pytest
 
-from tests.harness import CLI, ROOT, Agent, free_port, is_alive, wait_for
+from tests.harness import ROOT, Agent, free_port, is_alive, wait_for
 
 
 @pytest.fixture
 def peer(agent, tmp_path):
     with Agent(tmp_path / "peer") as peer:
-        ssh = tmp_path / "bin/ssh"
-        ssh.parent.mkdir()
-        ssh.write_text(
-            f"#!/bin/sh\nSPARK_AGENT_HOME={peer.home} exec {shlex.join(CLI)} peer serve spark1 key\n"
-        )
-        ssh.chmod(0o755)
-        agent.environment["PATH"] = f"{ssh.parent}:{os.environ['PATH']}"
-        (agent.home / "etc/peers").mkdir()
-        (agent.home / "etc/peers/spark2.toml").write_text('host = "127.0.0.1"\n')
+        agent.lead(peer, "spark2")
         command = [sys.executable, "-S", ROOT / "tests/fakes/vllm_rank.py", "--port", free_port()]
         agent.write_worker("big", command, engine="vllm", peers=["spark2"], master_port=free_port())
         yield peer

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from spark_agent.host.ports import port_is_taken
 from tests.harness import PUPPET, free_port, is_alive, tell, wait_for
 
 
@@ -51,6 +52,21 @@ def test_watched_process_comes_back_by_its_owners_command_and_outlives_the_watch
     agent.cli("remove", "theirs")
     agent.stop()
     assert is_alive(second)
+
+
+def test_server_that_its_owner_starts_after_a_stop_is_left_alone(agent, server):
+    pid, port, line = server
+    watch(agent, pid, "--restart", line)
+    agent.call("stop", name="theirs")
+    agent.await_worker("theirs", "stopped")
+    assert not is_alive(pid)
+    agent.stop()
+    own = int(subprocess.check_output(["sh", "-c", f"{line} echo $!"]))
+    wait_for(lambda: port_is_taken("127.0.0.1", port))
+
+    agent.start().stop()
+
+    assert is_alive(own)
 
 
 def test_without_a_restart_command_it_only_reports(agent, server):

@@ -6,7 +6,6 @@ import dataclasses
 import json
 import os
 import socket
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -173,23 +172,19 @@ class Head:
     def _has_given_up(self, member: Member) -> bool:
         return group.has_dropped_out(self.number, member.slot) and member.report.ended
 
-    async def first_loss(self, check_now: Callable[[], None]) -> Diagnosis:
-        """Returns when a peer's rank is lost. A silent peer is not that: only rank 0's tokens can tell."""
-        checked_s = 0.0
+    async def first_loss(self) -> Diagnosis:
+        """Returns when a rank is lost. In a serving group, rank 0's tokens speak for a silent peer."""
         while True:
             for rank, member in enumerate(self.members, 1):
                 if group.has_dropped_out(self.number, member.slot):
                     return Diagnosis(Cause.PEER_LOST, f"rank {rank} on {member.name} is gone")
-            silent = [member for member in self.members if member.is_silent]
-            if silent and time.monotonic() - checked_s > group.SILENCE_S:
-                checked_s = time.monotonic()
-                if self.serving:
-                    check_now()
-                elif not (
-                    await node.knock(self._addresses.get(silent[0].name, ""), meeting_port(self.number))
-                )[0]:
-                    return Diagnosis(Cause.PEER_LOST, f"{silent[0].name} went away during the start")
+                if member.is_silent and not self.serving and not await self._host_answers(member):
+                    return Diagnosis(Cause.PEER_LOST, f"{member.name} went away during the start")
             await self._bell.wait(1)
+
+    async def _host_answers(self, member: Member) -> bool:
+        answers, _ = await node.knock(self._addresses.get(member.name, ""), meeting_port(self.number))
+        return answers or not member.is_silent or self.serving  # it may have spoken meanwhile
 
 
 def _spec(file: WorkerFile) -> Spec:

@@ -38,7 +38,7 @@ class LedRun(WatchedRun):
         self._watchers.append(spawn(self._await_loss(), f"watching the peers of {file.name}"))
 
     async def _await_loss(self) -> None:
-        self._loss = await self._head.first_loss(self.monitor.check_now)
+        self._loss = await self._head.first_loss()
         self._report(Failed(self._loss))
 
     def became_ready(self) -> None:

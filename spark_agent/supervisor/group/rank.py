@@ -83,12 +83,8 @@ class Rank:
                     self._live(self._launch(ask.launch))
                 # What it reports now must still hold after a power cut.
                 await self._services.store.flush()
-        if (
-            ask.serving
-            and ask.order == Order(self.slot.number, stop=False)
-            and self.watched
-            and not self.is_serving
-        ):
+        is_wanted = ask.order == Order(self.slot.number, stop=False)
+        if is_wanted and ask.serving and self.watched and not self.watched.run.record.ready_monotonic_s:
             self.watched.became_ready()
             self._services.changed()
 
