@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import click
 
 from spark_agent.cli.output import paint
-from spark_agent.config.importers import credentials, formats, gaps
+from spark_agent.config.importers import credentials, formats
 from spark_agent.config.importers.draft import Draft, draft_of
 from spark_agent.config.importers.existing import from_existing
 from spark_agent.config.importers.launch import Launch
@@ -16,7 +16,6 @@ from spark_agent.config.importers.request import Owner, Request
 from spark_agent.config.importers.variables_file import read_variables
 from spark_agent.config.worker import NAME, VARIABLE_NAME
 from spark_agent.model.errors import BadInput
-from spark_agent.report.redact import Redactor
 from spark_agent.runtimes import docker_survey
 
 Importer = Callable[[Request], Launch]
@@ -41,9 +40,11 @@ def variables_of(options: Sequence[str], files: Sequence[str], owner: Owner) -> 
         if sys.stdin.isatty():
             return _asked(name)
         why = "is not set, or sudo hides it" if owner.used_sudo else "is not set"
-        raise BadInput(f"-e: {Redactor(()).redact(name)} {why}; use NAME=VALUE, or sudo --preserve-env=NAME")
+        raise BadInput(
+            f"-e: {credentials.masked(name, ())} {why}; use NAME=VALUE, or sudo --preserve-env=NAME"
+        )
 
-    variables = {}
+    variables: dict[str, str] = {}
     for path in files:
         variables |= read_variables(owner.path(path), inherited)
     for name, equals, value in (option.partition("=") for option in options):
@@ -84,7 +85,7 @@ def drafted(importer: Importer, request: Request, *, may_ask: bool) -> Draft:
             secrets = [
                 value for name, value in request.variables.items() if credentials.is_secret(name, value)
             ]
-            raise BadInput(Redactor(secrets).redact(gaps.shown(str(error)))) from None
+            raise BadInput(credentials.masked(str(error), secrets)) from None
 
     draft = attempt()
     wanted = draft.unresolved + draft.placeholders

@@ -125,7 +125,8 @@ def _summary(report: dict[str, Any]) -> str:
         else "on the host"
     )
     port = f", port {report['port']}" if report["port"] else ""
-    return f"{report['engine']} {where}{port}" + f", on {report['nodes']} Sparks" * (report["nodes"] > 1)
+    size = f", on {report['nodes']} Sparks" if report["nodes"] > 1 else ""
+    return f"{report['engine']} {where}{port}{size}"
 
 
 def _show(paths: Paths, name: str, draft: Draft, report: dict[str, Any]) -> None:

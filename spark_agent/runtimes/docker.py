@@ -87,11 +87,9 @@ class Container(Instance):
 
     async def was_shut_down(self, alive_at_monotonic_s: float) -> bool:
         with contextlib.suppress(systemd.SystemdError):
-            unit = await systemd.show(
-                "docker.service", "LoadState", "ActiveState", "ActiveEnterTimestampMonotonic"
-            )
-            if unit["LoadState"] == "loaded":
-                started_s = int(unit["ActiveEnterTimestampMonotonic"] or 0) / 1e6
+            unit = await systemd.show("docker.service", "ActiveState", "ActiveEnterTimestampMonotonic")
+            # A unit that has not run in this boot is not this Docker, which may come from a snap.
+            if started_s := int(unit["ActiveEnterTimestampMonotonic"] or 0) / 1e6:
                 return unit["ActiveState"] != "active" or started_s > alive_at_monotonic_s
         try:
             async with self._api(10) as docker:

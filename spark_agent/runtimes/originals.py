@@ -6,6 +6,7 @@ import glob
 import os
 import re
 import shlex
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +45,12 @@ def find(draft: Draft, owner: Owner) -> list[Original]:
     containers = list(_containers(draft)) if draft.launch.in_container else []
     processes = [] if draft.launch.in_container else list(_processes(draft))
     # A unit comes first, or it would bring back what is stopped after it.
-    return [*_at_boot(draft, owner), *map(_container, containers), *map(_process, processes)]
+    units = [*_at_boot(draft, owner), *(_unit(unit) for seen in processes if (unit := _service_of(seen.pid)))]
+    return [
+        *{unit.title: unit for unit in units}.values(),
+        *map(_container, containers),
+        *map(_process, processes),
+    ]
 
 
 def _is_same_server(draft: Draft, argv: Sequence[str], *, inside: bool) -> bool:
@@ -147,6 +153,14 @@ def _process(seen: foreign.Sighting) -> Original:
             process = psutil.Process(seen.pid)
             if process.create_time() == seen.started_unix_s:
                 process.terminate()  # once: ds4 takes a second signal as an order to drop its state
+                end_s = time.monotonic() + _STOP_S
+                while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    if time.monotonic() > end_s:
+                        raise AgentError(
+                            f"{title} still runs {_STOP_S} s after SIGTERM; it may be finishing requests. "
+                            "Repeat this command once it has ended."
+                        )
+                    time.sleep(0.1)
         except psutil.NoSuchProcess:
             pass
         except psutil.AccessDenied:
@@ -192,6 +206,15 @@ def _at_boot(draft: Draft, owner: Owner) -> Iterator[Original]:
     for path in ["/etc/crontab", *glob.glob("/etc/cron.d/*"), *glob.glob("/var/spool/cron/crontabs/*")]:
         if names_it(path, "@reboot"):
             yield Original(f"an @reboot line in {path}", False, True, "remove that line", None)
+
+
+def _service_of(pid: int) -> str | None:
+    """The system service whose main process it is. That may restart it, whatever its unit file says."""
+    with contextlib.suppress(OSError, systemd.SystemdError):
+        unit = re.search(r"(?m)^0::/system\.slice/([^/]+\.service)$", Path(f"/proc/{pid}/cgroup").read_text())
+        if unit and asyncio.run(systemd.show(unit[1], "MainPID"))["MainPID"] == str(pid):
+            return unit[1]
+    return None
 
 
 def _unit(unit: str) -> Original:

@@ -22,6 +22,7 @@ _WRAPPERS = {
 }
 _RUNNERS = re.compile(r"python[\d.]*|uvx?|conda|poetry|numactl|taskset|nice|ionice|chrt|mpirun|torchrun|tini")
 _SHELLS = ("sh", "bash", "dash", "zsh", "ash")
+_STATEMENT_ENDS = re.compile(r"[;&|\n]|(?<!\S)[({]|(?<!\S)(?:then|else|do)\s")
 _IDLERS = ("sleep", "tail", "earlyoom", "cat")
 _MODEL_FLAGS = ("--model", "--model-path", "-m", "-hf", "--hf-repo")
 _PARALLEL_FLAGS = (
@@ -66,17 +67,26 @@ def unwrap(words: Sequence[str]) -> Unwrapped:
 def script_at(argv: Sequence[str]) -> int | None:
     """Where the script of `bash -c SCRIPT` stands."""
     if program(argv) in _SHELLS:
-        for at, word in enumerate(argv[1:-1], 1):
-            if re.fullmatch(r"-[a-z]*c[a-z]*", word):
-                return at + 1
+        for at, word in enumerate(argv[1:8], 1):
+            if not word.startswith("-") and not re.fullmatch(r"-[a-z]*o", argv[at - 1]):
+                return at if any(re.fullmatch(r"-[a-z]*c[a-z]*", flag) for flag in argv[1:at]) else None
     return None
 
 
 def is_engine(argv: Sequence[str]) -> bool:
-    if script_at(argv):
-        return engines.detect(argv, None) != "generic"
-    runs_another = _RUNNERS.fullmatch(program(argv)) and not {"pip", "install", "venv"} & set(argv[:4])
-    return engines.detect(argv if runs_another else argv[:2], None) != "generic"
+    """Whether it starts a server. `pkill vllm` and `pip install vllm` only name one."""
+    if at := script_at(argv):
+        lines = (unwrap(line.split()).argv for line in _STATEMENT_ENDS.split(argv[at].replace("\\\n", " ")))
+        return any(_starts_engine([word.strip("\"'") for word in line]) for line in lines)
+    return _starts_engine(argv)
+
+
+def _starts_engine(argv: Sequence[str]) -> bool:
+    if {"pip", "install", "venv", "--version", "--help"} & set(argv[:3]):
+        return False
+    if _RUNNERS.fullmatch(program(argv)):
+        return "-c" not in argv[:2] and engines.detect(argv, None) != "generic"
+    return "generic" not in (engines.detect(argv[:1], None), engines.detect(argv[:2], None))
 
 
 def is_idle(argv: Sequence[str]) -> bool:

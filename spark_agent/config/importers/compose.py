@@ -92,7 +92,7 @@ class _Project:
         return merged(base, service)
 
     def environment(self, service: dict[str, Any]) -> dict[str, str]:
-        env = {}
+        env: dict[str, str] = {}
         for entry in listed(service.get("env_file")):
             entry = entry if isinstance(entry, dict) else {"path": entry}
             path = self._request.owner.path(str(entry.get("path")), self.folder)
@@ -133,6 +133,8 @@ class _Project:
                 for name, limit in table(service, key, self.source).items():
                     pair = f"{limit.get('soft')}:{limit.get('hard')}" if isinstance(limit, dict) else limit
                     yield "ulimit", f"{name}={pair}"
+            elif key == "networks":
+                yield from self._networks(list(value) if isinstance(value, dict) else listed(value))
             elif key == "deploy":
                 yield from self._deploy(table(service, key, self.source))
             elif key == "stop_grace_period":
@@ -143,6 +145,16 @@ class _Project:
             else:
                 items = [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else listed(value)
                 yield from ((_OPTIONS.get(key, key.replace("_", "-")), str(item)) for item in items)
+
+    def _networks(self, names: list[Any]) -> Iterator[Option]:
+        """Only an external network outlives `docker compose down`."""
+        declared = self.filled(table(self._document, "networks", self.source))
+        facts = table(declared, str(names[0]), self.source) if len(names) == 1 else {}
+        yield (
+            ("network", str(facts.get("name") or names[0]))
+            if is_true(facts.get("external"))
+            else ("networks", "")
+        )
 
     def _deploy(self, deploy: dict[str, Any]) -> Iterator[Option]:
         resources = table(deploy, "resources", self.source)

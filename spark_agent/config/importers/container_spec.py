@@ -11,7 +11,7 @@ from spark_agent.config.importers.launch import Launch
 from spark_agent.config.importers.request import Request
 
 # For images that are not on this machine yet: (name, entrypoint, default arguments).
-_ENTRYPOINTS = (
+_ENTRYPOINTS: tuple[tuple[str, list[str], list[str]], ...] = (
     (r"vllm/vllm-openai", ["vllm", "serve"], []),
     (r"llama\.cpp:server", ["/app/llama-server"], []),
     (r"ollama/ollama", ["/bin/ollama"], ["serve"]),
@@ -48,6 +48,11 @@ class ContainerSpec:
                 and bool(self.all("publish") or self.last("network"))
             )
         )
+
+    @property
+    def is_terminal(self) -> bool:
+        is_attached = self.last("interactive") and not self.last("detach")
+        return bool(is_attached) and len(self.words) == 1 and commands.is_idle(self.words)
 
     @property
     def may_serve(self) -> bool:

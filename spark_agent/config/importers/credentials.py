@@ -2,19 +2,21 @@
 
 import itertools
 import re
+from collections.abc import Iterable
 
 from spark_agent import engines
-from spark_agent.config.importers import gaps
+from spark_agent.config.importers import commands, gaps
 from spark_agent.config.importers.launch import Launch
-from spark_agent.report.redact import Redactor, secrets_in
+from spark_agent.report.redact import MASK, Redactor, secrets_in
 
 _PLACEHOLDER = re.compile(
     r"(?i)(?:hf_|sk-|nvapi-)?(?:<.*>|\[.*\]|\{.*\}|[x*.\u2026_-]{3,}|\u2026|placeholder|redacted|todo"
     r"|(?:change|replace)[_ -]?(?:me|this|with)[a-z_ -]*|(?:your|insert|paste|put)[a-z_ -]*(?:token|key|here)"
     r"|[a-z_ -]*(?:token|key)[_ -]?(?:goes[_ -]?)?here)"
 )
+_SHORTEST_MASKED = 6
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
-_IN_SCRIPT = re.compile(r"""(?:\b([A-Za-z_]\w*)=|(--[\w-]+)[= ]+)["']?([^\s"';&|$]+)""")
+_IN_SCRIPT = re.compile(r"""(?:\b([A-Za-z_]\w*)=|(--[\w-]{1,60})[= ]+)["']?([^\s"';&|$]+)""")
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -23,6 +25,14 @@ def is_secret(name: str, value: str) -> bool:
 
 def is_placeholder(value: str) -> bool:
     return bool(_PLACEHOLDER.fullmatch(value))
+
+
+def masked(message: str, secrets: Iterable[str]) -> str:
+    """Not the Redactor, which would also mask the advice to give HF_TOKEN=VALUE."""
+    for secret in secrets:
+        if len(secret) >= _SHORTEST_MASKED:
+            message = message.replace(secret, MASK)
+    return _TOKEN.sub(MASK, gaps.shown(message))
 
 
 def _variable_for(flag: str) -> str:
@@ -36,10 +46,14 @@ def move_out_of_command(launch: Launch, engine: str) -> None:
     words, kept = list(launch.argv), list[str]()
     while words:
         flag, equals, attached = (word := words.pop(0)).partition("=")
-        values = [attached] if equals else list(itertools.takewhile(lambda w: not w.startswith("-"), words))
-        values = values if engine == "vllm" else values[:1]  # vLLM takes several keys
+        flag = "--hf-token" if flag == "-hft" else flag
         is_key = flag.startswith("--") and " " not in flag and secrets_in([flag, "x"], {})
-        if not is_key or not values or any(map(gaps.is_deferred, values)):
+        following = itertools.takewhile(lambda word: not word.startswith("-"), words)
+        values = [] if not is_key else [attached] if equals else list(following)
+        values = (
+            values if (engine, _variable_for(flag)) == ("vllm", "API_KEY") else values[:1]
+        )  # it takes several
+        if not values or any(map(gaps.is_deferred, values)):
             kept.append(word)
             continue
         del words[: 0 if equals else len(values)]
@@ -57,8 +71,21 @@ def move_out_of_command(launch: Launch, engine: str) -> None:
     launch.prelude, launch.script = _scrubbed(launch.prelude, launch), _scrubbed(launch.script, launch)
     if lines := launch.docker.get("pre_exec"):
         launch.docker["pre_exec"] = [_scrubbed(line, launch) for line in lines]
-    if (at := next((at for at, word in enumerate(kept) if at and kept[at - 1] == "-c"), None)) is not None:
-        kept[at] = _scrubbed(kept[at], launch)
+    script_at = commands.script_at(kept)
+    for at, word in enumerate(kept):
+        if at == script_at:
+            kept[at] = _scrubbed(word, launch)
+        else:
+            kept[at] = _TOKEN.sub(
+                lambda token: gaps.deferred(f'"${_stored(token[0], "HF_TOKEN", launch)}"'), word
+            )
+
+
+def _stored(value: str, name: str, launch: Launch) -> str:
+    """The variable that now holds it."""
+    while launch.env.setdefault(name, value) != value:
+        name = f"OTHER_{name}"
+    return name
 
 
 def _scrubbed(script: str, launch: Launch) -> str:
@@ -68,7 +95,7 @@ def _scrubbed(script: str, launch: Launch) -> str:
         if secrets_in([flag, value] if flag else (), {name: value}):
             found[value] = name or _variable_for(flag)
     for value, name in found.items():
-        while launch.env.setdefault(name, value) != value:
-            name = f"OTHER_{name}"
-        script = re.sub(rf"(?<![\w-])('?){re.escape(value)}\1(?![\w-])", f"${{{name}}}", script)
+        script = re.sub(
+            rf"(?<![\w-])('?){re.escape(value)}\1(?![\w-])", f"${{{_stored(value, name, launch)}}}", script
+        )
     return script

@@ -26,7 +26,7 @@ _MOST_PORTS = 256
 
 def apply_options(launch: Launch, options: Iterable[Option], owner: Owner, base: str | None = None) -> None:
     """Relative paths start at `base`."""
-    left_out = {}
+    left_out: dict[str, None] = {}
     for name, value in options:
         key = name.replace("-", "_")
         try:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from spark_agent import engines
@@ -77,6 +77,9 @@ def draft_of(launch: Launch, request: Request) -> Draft:
     draft.text = gaps.shown(worker_text(heading, keys, groups))
     try:
         draft.file = load.parse_worker(request.name, draft.text, "", draft.secrets)
+        if len(draft.peers) < launch.nodes - 1:  # or it would be judged as a worker for fewer Sparks
+            peers = tuple(f"peer{rank}" for rank in range(1, launch.nodes))
+            draft.file = replace(draft.file, worker=draft.file.worker.model_copy(update={"peers": peers}))
     except BadInput as error:
         if not launch.missing:
             problems = re.sub(r"(?m)^(:\d+: )?", lambda _: f"{launch.source}: ", str(error))
@@ -118,7 +121,11 @@ def _engine_of(launch: Launch) -> str:
         first = launch.argv[0] if launch.argv else ""
         if first == "serve" or re.fullmatch(r"[\w-][\w.-]*/[\w.:-]+", first):  # a model, for the entrypoint
             engine = engines.detect((), launch.image)
-    if launch.docker.get("keep_entrypoint") and not commands.is_engine(launch.argv):
+    if (launch.engine or engine) == "generic":
+        launch.notes.append(
+            "No engine is recognised, so hangs will go unnoticed. If it runs one, set `engine`."
+        )
+    elif launch.docker.get("keep_entrypoint") and not commands.is_engine(launch.argv):
         launch.notes.append("The image's entrypoint makes the engine's command. Check `engine` and `port`.")
     if launch.docker.get("gpu") is False and not any("nvidia" in d for d in launch.docker.get("devices", ())):
         launch.notes.append("It does not ask for the GPU (--gpus all), so `docker.gpu` is false.")
@@ -154,7 +161,8 @@ def _command(launch: Launch) -> list[str]:
     if launch.script:
         return [*launch.shell, launch.script]
     argv = launch.argv[launch.from_entrypoint :]
-    if not launch.prelude and not any(map(gaps.is_deferred, argv)):
+    reads_profile = {"i", "l"} & set(launch.shell[1])  # which may be what sets PATH
+    if not launch.prelude and not reads_profile and not any(map(gaps.is_deferred, argv)):
         return argv
     if launch.from_entrypoint:
         launch.docker["keep_entrypoint"] = False
@@ -212,6 +220,8 @@ def _find_gaps(draft: Draft, keys: dict[str, Any], request: Request) -> None:
                 raise BadInput(
                     f"{launch.source}: {name}: a secrets file cannot hold this value; mount it as a file"
                 )
+    if re.fullmatch(r"<.*>", model := commands.model_of(launch.argv) or ""):
+        launch.missing.append(f"The model {model} is a placeholder. Write a real one there.")
     for wanted in dict.fromkeys(gaps.wanted_in(worker_text("", keys, {}))):
         if not wanted.isidentifier():
             launch.missing.append(

@@ -8,6 +8,7 @@ from typing import Any
 
 from spark_agent.config.importers import commands, recipe
 from spark_agent.config.importers.container_spec import ContainerSpec
+from spark_agent.config.importers.credentials import is_secret
 from spark_agent.config.importers.docker_options import apply_options
 from spark_agent.config.importers.docker_run import split_options, take_environment
 from spark_agent.config.importers.inner_script import adopt_script
@@ -64,13 +65,12 @@ def from_eugr(document: dict[str, Any], folder: str, launch: Launch, request: Re
     recipe.find_mods(launch, [str(mod) for mod in listed(document.get("mods"))], checkouts + bases, request)
     _adopt_launcher(launch, checkout, request)
 
-    launch.env |= recipe.recipe_env(document, source, request)
     # The launcher exports each variable in the container's shell, where a $ has its meaning.
-    expanding = {name: value for name, value in launch.env.items() if "$" in value}
-    launch.env = {
-        name: value for name, value in launch.env.items() if name not in expanding
-    } | request.variables
-    exports = "".join(f'export {name}="{value}"\n' for name, value in expanding.items())
+    for name, value in recipe.recipe_env(document, source, request).items():
+        expands = "$" in value and not is_secret(name, value) and name not in request.variables
+        (launch.expanding if expands else launch.env)[name] = value
+    launch.env |= request.variables
+    exports = "".join(f'export {name}="{value}"\n' for name, value in launch.expanding.items())
     adopt_script(launch, exports + _rendered(pieces, values, source), recipe.BASH)
     if request.ray and launch.nodes > 1:
         recipe.use_ray(launch)

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import shlex
 import sys
 
 from spark_agent.config.importers import gaps, repair
@@ -17,6 +18,8 @@ from spark_agent.config.source import MAX_FILE_BYTES, read_text
 from spark_agent.model.errors import BadInput
 
 RECIPES = ("eugr", "sparkrun")
+_CURLY = re.compile(f"[{repair.SINGLES}{repair.DOUBLES}]")
+_CURLY_OPENING = re.compile(rf"([\w.-]+=)?{_CURLY.pattern}")
 _YAML_KEY = re.compile(r"""(?m)^ {0,8}"?(services|recipe_version|model|container|include)"?:(\s|$)""")
 
 
@@ -67,6 +70,9 @@ def from_command_line(words: list[str], request: Request) -> Launch:
     # One word with spaces is a whole command in quotes.
     if len(words) == 1 and " " in words[0] and not os.path.exists(words[0]):
         from_snippet(words[0], launch, request)
+    elif any(map(_CURLY_OPENING.match, words)):  # the owner's shell did not take those for quotes
+        words = [repair.with_plain_dashes(word, launch.repairs) for word in words]
+        from_snippet(" ".join(w if _CURLY.search(w) else shlex.quote(w) for w in words), launch, request)
     else:
         from_words(words, launch, request)
     return launch

@@ -53,8 +53,8 @@ def settle_peers(launch: Launch, engine: str, request: Request) -> list[str]:
     peers = list(dict.fromkeys(request.peers or request.known_peers))[: launch.nodes - 1]
     if len(peers) < launch.nodes - 1:
         launch.missing.append(
-            f"It runs on {launch.nodes} Sparks, and has {len(peers)} of the {launch.nodes - 1} peers "
-            "that this takes. Add each: spark-agent peer add USER@HOST"
+            f"It runs on {launch.nodes} Sparks, and only {len(peers) + 1} of them, with this one, "
+            f"{'are' if peers else 'is'} known. Add the rest: spark-agent peer add USER@HOST"
         )
     return peers
 

@@ -1,5 +1,7 @@
 """A script that ends in an engine: a recipe's command, or what follows `bash -c`."""
 
+import re
+
 from spark_agent.config.importers import commands, gaps
 from spark_agent.config.importers.launch import Launch
 from spark_agent.config.importers.repair import mended
@@ -13,7 +15,10 @@ def adopt_command(launch: Launch, argv: list[str]) -> None:
     launch.argv = argv
     at = commands.script_at(argv)
     if at == len(argv) - 1 and commands.is_engine(argv):
-        adopt_script(launch, argv[-1], tuple(argv[:-1]))
+        letters = "".join(word[1:] for word in argv[1:-1] if re.fullmatch(r"-[a-z]+", word))
+        letters += "l" * ("--login" in argv)
+        flags = "".join(letter for letter in "eilux" if letter in letters)
+        adopt_script(launch, argv[-1], (argv[0], f"-{flags}c"))
 
 
 def adopt_script(launch: Launch, text: str, shell: tuple[str, ...]) -> None:

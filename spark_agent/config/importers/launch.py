@@ -23,6 +23,8 @@ class Launch:
     launcher_env: dict[str, str] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     exported: dict[str, str] = field(default_factory=dict)
+    # Its own variables whose value holds a $ for the container's shell.
+    expanding: dict[str, str] = field(default_factory=dict)
     user: str | None = None
     workdir: str | None = None
     stop_timeout_s: int | None = None

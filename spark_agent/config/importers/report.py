@@ -28,16 +28,13 @@ def report_of(draft: Draft, warnings: list[str]) -> dict[str, Any]:
             else value
         )
 
-    def variables(env: dict[str, str]) -> dict[str, str | None]:
-        return {
-            name: None
-            if name in draft.unresolved
-            else MASK
-            if name in draft.secrets and value in hidden
-            else value
-            for name, value in env.items()
-        }
+    def variable(name: str, value: str) -> str | None:
+        if gaps.wanted_in(value):
+            return None
+        is_hidden = value and credentials.is_secret(name, value) and not credentials.is_placeholder(value)
+        return MASK if is_hidden else value
 
+    added = {name: value for name, value in launch.environment.items() if name not in launch.env}
     rank_args = group.rank_args(launch, draft.engine)
     argv = [gaps.shown(word) for word in launch.argv]
     repairs = [repair for repair in REPAIRS if repair in launch.repairs]
@@ -51,12 +48,12 @@ def report_of(draft: Draft, warnings: list[str]) -> dict[str, Any]:
         "nodes": launch.nodes,
         "peers": draft.peers,
         "ray": group.uses_ray(launch),
-        "env": variables(launch.env),
-        "added_env": variables({k: v for k, v in launch.environment.items() if k not in launch.env}),
+        "env": {name: variable(name, value) for name, value in (launch.expanding | launch.env).items()},
+        "added_env": {name: variable(name, value) for name, value in added.items()},
         "defaults": draft.defaults,
         "secrets": [name for name, value in launch.environment.items() if credentials.is_secret(name, value)],
         "unresolved": draft.unresolved,
-        "missing": safe(launch.missing),
+        "missing": [credentials.masked(text, hidden) for text in launch.missing],
         "argv": argv + next(iter(rank_args), []),
         "rank_args": rank_args,
         "mods": launch.mods,
@@ -64,6 +61,10 @@ def report_of(draft: Draft, warnings: list[str]) -> dict[str, Any]:
         "container": safe(launch.container),
         "cwd": safe(launch.cwd),
         "repairs": repairs,
-        "warnings": [*safe(mended + list(dict.fromkeys(launch.notes))), *warnings],
+        "warnings": [
+            *mended,
+            *(credentials.masked(note, hidden) for note in dict.fromkeys(launch.notes)),
+            *warnings,
+        ],
         "file": draft.text,
     }

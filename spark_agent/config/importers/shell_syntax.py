@@ -14,6 +14,7 @@ _CLOSERS = {"'": "'", '"': '"', "`": "`", "(": ")", "{": "}"}
 _BRANCHES = ("if", "case")
 _OPENERS = (*_BRANCHES, "for", "while", "until", "{")
 _DEEPEST = 50
+_MOST_COMMANDS = 1000
 
 
 @dataclass
@@ -90,6 +91,8 @@ def parse(text: str, source: str) -> Script:
                 command.text, command.then = text[start:at].strip(), operator[0]
                 command.conditional = any(block in _BRANCHES for block in blocks)
                 script.commands.append(command)
+            if len(script.commands) > _MOST_COMMANDS:
+                raise BadInput(f"{source}: it has more than {_MOST_COMMANDS} commands; give only the launch")
             command, at = Simple(), operator.end()
             script.is_flat &= operator[0] not in "()" and not heredocs
             while operator[0] == "\n" and heredocs:

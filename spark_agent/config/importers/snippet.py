@@ -116,6 +116,11 @@ class _Session:
                     lambda name: env[name] if name in env else self._value(name),
                     self._cwd or self._owner.cwd,
                 )
+            shell = self.steps[-1].spec if self.steps else None
+            if shell and not step.spec and shell.is_terminal and commands.is_engine(argv):
+                # Typed into the shell that `docker run -it IMAGE bash` opened.
+                step.argv = ["docker", "exec"]
+                step.spec = ContainerSpec(shell.last("name"), command=argv, env=found.env)
             self.steps.append(step)
 
     def _source(self, path: str) -> None:

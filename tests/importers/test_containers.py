@@ -1,0 +1,136 @@
+"""Compose files, containers that exist, and the preparation that mods need."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from spark_agent.config.docker import Docker
+from spark_agent.runtimes.preparation import prepared
+
+COMPOSE = """
+x-gpu: &gpu
+  deploy: {resources: {reservations: {devices: [{capabilities: [gpu]}]}, limits: {memory: 90g}}}
+  ulimits: {memlock: {soft: -1, hard: -1}}
+services:
+  ui: {image: org/ui, ports: [22:22]}
+  llm:
+    <<: *gpu
+    image: vllm/vllm-openai:${TAG}
+    command: [org/model, --max-model-len, "${LEN:-4096}", --price, "$$5"]
+    env_file: llm.env
+    environment: {SWITCH: on, VERSION: 1.10, HF_TOKEN: }
+    ports: [{host_ip: 127.0.0.1, published: "8001", target: 8000}]
+    volumes: [cache:/cache, {type: bind, source: ./models, target: /models, read_only: true}]
+    stop_grace_period: 1m30s
+    healthcheck: {test: [CMD, "true"]}
+volumes: {cache: }
+"""
+
+
+def test_a_compose_files_engine_is_picked_and_filled_in(desk):
+    desk.write("Stack/.env", "TAG=v1")
+    desk.write("Stack/llm.env", "FROM_FILE='a b'")
+    found = desk.read(COMPOSE, path="Stack/compose.yaml")
+    assert found["argv"] == ["vllm", "serve", "org/model", "--max-model-len", "4096", "--price", "$5"]
+    assert found["env"] == {"FROM_FILE": "a b", "SWITCH": "on", "VERSION": "1.10", "HF_TOKEN": None}
+    assert (found["image"], found["port"], found["toml"]["stop_timeout"]) == (
+        "vllm/vllm-openai:v1",
+        8001,
+        "90s",
+    )
+    assert found["toml"]["docker"] == {
+        "ports": ["127.0.0.1:8001:8000"],
+        "volumes": ["stack_cache:/cache", f"{desk.home}/Stack/models:/models:ro"],
+        "ulimits": ["memlock=-1:-1"],
+        "memory": "90GiB",
+    }
+    assert "stay with compose: ui" in found["said"] and "healthcheck" in found["said"]
+
+
+def test_a_service_that_is_only_built_needs_its_image(desk, docker):
+    text = "name: app\nservices: {ds4: {build: ., ports: ['8888:8000']}}"
+    assert "docker compose build ds4" in desk.read(text)["missing"][0]
+    found = desk.read(text, "--image", "ds4:mine")
+    assert (found["engine"], found["port"], found["missing"]) == ("ds4", 8888, [])
+
+
+def container(name, command, pid=0, **host):
+    """As `docker inspect` gives it, less what is empty."""
+    config = {"Image": "org/vllm", "Entrypoint": ["/setup.sh"], "Cmd": command, "Env": ["PATH=/bin", "A=1"]}
+    host = {"NetworkMode": "host", "ShmSize": 2**26, "Runtime": "runc", "DeviceRequests": [{}], **host}
+    state = {"Running": True, "Pid": pid}
+    return {
+        "Id": name,
+        "Name": f"/{name}",
+        "Image": "sha256:1",
+        "Config": config,
+        "HostConfig": host,
+        "State": state,
+    }
+
+
+@pytest.fixture
+def image(docker):
+    facts = {
+        "Id": "sha256:1",
+        "Architecture": "s390x",
+        "Config": {"Entrypoint": ["/setup.sh"], "Env": ["PATH=/bin"]},
+    }
+    docker.images |= {"org/vllm": facts, "sha256:1": facts}
+
+
+def test_a_container_is_imported_without_its_images_own_settings(desk, docker, image):
+    command = ["vllm", "serve", "m", "--api-key", "s3cret-value"]
+    docker.containers += [container("old", command, Binds=["/m:/m"], RestartPolicy={"Name": "always"})]
+    found = desk.preview("--from-container", "old")
+    assert (found["argv"], found["env"]) == (command[:3], {"A": "1", "VLLM_API_KEY": "[redacted]"})
+    assert found["toml"]["docker"] == {"keep_entrypoint": True, "volumes": ["/m:/m"]}
+    assert "the container old, is still running and would return at boot" in found["said"]
+    assert "it is for s390x" in found["said"]
+    assert "s3cret-value" not in str(found)
+    assert "docker ps -a" in desk.refusal("--from-container", "other")
+
+
+def test_a_neighbour_with_another_model_is_not_taken_for_the_original(desk, docker, image):
+    docker.containers += [container(model, ["vllm", "serve", model]) for model in ("same", "neighbour")]
+    said = desk.read("docker run --net host org/vllm vllm serve same")["said"]
+    assert "the container same" in said and "container neighbour" not in said
+
+
+def test_the_engine_of_an_idle_container_is_read_from_the_process_table(desk, docker, image):
+    script = desk.write("vllm", "print(flush=True); input()")
+    argv, pipe = [sys.executable, "-S", script, "serve", "m"], subprocess.PIPE
+    with subprocess.Popen(argv, env={"A": "1", "B": "2"}, stdin=pipe, stdout=pipe) as engine:
+        engine.stdout.readline()
+        docker.containers += [container("idle", ["sleep", "infinity"], engine.pid)]
+        found = desk.preview("--from-container", "idle")
+        engine.kill()
+    assert (found["argv"], found["env"], found["engine"]) == (argv, {"A": "1", "B": "2"}, "vllm")
+    assert found["toml"]["workdir"] == str(desk.home)
+
+
+def start(pre_exec, user=""):
+    config = {"Env": [], "User": user, "HostConfig": {}, "Cmd": ["-c", 'echo "$$ $(id -u):$(id -g) $HOME"']}
+    config = prepared(config, Docker(pre_exec=pre_exec), {"Entrypoint": ["sh"]})
+    argv = config["Entrypoint"] + config["Cmd"]
+    with subprocess.Popen(
+        argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd="/"
+    ) as shell:
+        return shell.pid, shell.stdout.read().splitlines(), shell.wait()
+
+
+def test_a_failed_step_keeps_the_engine_from_starting():
+    _, lines, code = start(["echo 'it''s' first", "exit 7", "echo never"])
+    assert (lines[1], lines[-1], code) == (
+        "its first",
+        "spark-agent: pre_exec line 2 failed with exit code 7",
+        7,
+    )
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_steps_run_as_root_and_the_same_process_becomes_the_users_engine():
+    pid, lines, _ = start(["id -u"], "54321:54322")
+    assert lines[1:] == ["0", f"{pid} 54321:54322 /"]
