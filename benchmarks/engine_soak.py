@@ -2,6 +2,8 @@
 
 import argparse
 import collections
+import contextlib
+import itertools
 import random
 import sys
 import tempfile
@@ -17,14 +19,15 @@ CLIENTS = 6  # more than either engine runs at once, so that there is always a q
 LOADS = {"vllm": (2000, 16, ()), "llama.cpp": (1200, 1500, ("--metrics", "-c", 16384))}
 
 
-def keep_asking(engine, port, until_s, seed):
+def keep_asking(engine, port, seed, answered):
+    """Until its engine goes away, which it does at the end."""
     prompt_tokens, reply_tokens, _ = LOADS[engine]
     chance = random.Random(seed)
-    answered = []
-    while (began_s := time.monotonic()) < until_s:
-        usage = servers.complete(port, passage(prompt_tokens, chance), reply_tokens, timeout_s=3600)
-        answered.append((usage["prompt_tokens"], time.monotonic() - began_s))
-    return answered
+    with contextlib.suppress(OSError):
+        while True:
+            began_s = time.monotonic()
+            usage = servers.complete(port, passage(prompt_tokens, chance), reply_tokens, timeout_s=3600)
+            answered.append((usage["prompt_tokens"], time.monotonic() - began_s))
 
 
 def main():
@@ -40,10 +43,9 @@ def main():
         agent.start()
         pids = {engine: agent.await_worker(engine, seconds=servers.START_S)["pid"] for engine in ports}
         until_s = time.monotonic() + 60 * options.minutes
-        clients = {
-            engine: [pool.submit(keep_asking, engine, port, until_s, seed) for seed in range(CLIENTS)]
-            for engine, port in ports.items()
-        }
+        answered = {engine: [] for engine in ports}
+        for (engine, port), seed in itertools.product(ports.items(), range(CLIENTS)):
+            pool.submit(keep_asking, engine, port, seed, answered[engine])
         states = {engine: collections.Counter() for engine in ports}
         while time.monotonic() < until_s:
             for engine in ports:
@@ -60,10 +62,9 @@ def main():
             )
         print(f"incidents: {[incident['summary'] for incident in incidents]}", flush=True)
         for engine in ports:
-            answered = [request for client in clients[engine] for request in client.result()]
-            tokens, waits_s = zip(*answered, strict=True)
+            tokens, waits_s = zip(*answered[engine], strict=True)
             print(
-                f"{engine}: {len(answered)} requests of about {sum(tokens) // len(tokens)} prompt tokens; "
+                f"{engine}: {len(tokens)} requests of about {sum(tokens) // len(tokens)} prompt tokens; "
                 f"the slowest took {max(waits_s):.0f} s"
             )
     return 0 if all(kept.values()) and not incidents else 1

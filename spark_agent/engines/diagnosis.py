@@ -15,8 +15,8 @@ from spark_agent.model.causes import Cause, Diagnosis
 LONGEST_LINE = 2000  # errors begin early in a line; what is longer is a configuration dump or a prompt
 _LONGEST_EVIDENCE = 500
 _EXCEPTION = re.compile(
-    r"(?:^|(?<=[\])|:Z] )|(?<=\]))(?:\w+\.){0,8}(\w{0,60}(?:Error|Exception))(?:: (.*)|\s*$)"
-    r"|  (?:Value|Assertion) (?:error|failed), (.*?)(?: \[type=|$)"  # pydantic's, a line below its heading
+    r"(?:^|(?<=[\])|:Z] )|(?<=\]))(?:\w+\.){0,8}(\w{0,60}(?:Error|Exception))(?:: |\s*$)"
+    r"|  (?:Value|Assertion) (?:error|failed), "  # pydantic's, a line below its heading
 )
 # What the other tasks and processes raise when one has died.
 _AFTERMATH = ("CancelledError", "BrokenPipeError", "EOFError", "ZMQError")
@@ -160,7 +160,7 @@ def _exceptions(lines: Sequence[str], known_rows: set[int]) -> list[int]:
     return [
         row
         for row, line in enumerate(lines)
-        if ("Error" in line or "Exception" in line or "[type=" in line or "Value error" in line)
+        if ("Error" in line or "Exception" in line or "Assertion failed" in line or "Value error" in line)
         and row not in known_rows
         and (match := _EXCEPTION.search(line))
         and match[1] != "Error"
@@ -182,7 +182,7 @@ def _root_cause(lines: Sequence[str], errors: list[Hit], unknown_rows: list[int]
     row = unknown_rows[0]
     match = _EXCEPTION.search(lines[row])
     assert match
-    error = _shortened(": ".join(filter(None, match.groups())).strip(), 200)
+    error = match[1] or "ValueError"  # its message may quote a prompt, and a summary goes out in alerts
     frame = [line for line in lines[max(row - 8, 0) : row] if _FRAME.search(line)][-1:]
     shown = [*frame, lines[row]]
     if symptom is None:

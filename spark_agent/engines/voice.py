@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 _LEVEL = re.compile(
-    r"\b(TRACE|DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\b"
+    r"\b(TRACE|DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\b|(W)arning: "
     r"|\d\.\d{3} ([DIWE]) |\[TRT-LLM\].{0,12}\[([VIWE])\]"
 )
 _QUIET = "TDVIW"
@@ -41,7 +41,7 @@ def voice_of(lines: Sequence[str], row: int, column: int) -> Voice:
     if levels := list(_LEVEL.finditer(head)):
         # A wrapper may put its own level first, and a quoted log line brings another.
         level = levels[0] if quoted else levels[-1]
-        if (level[1] or level[2] or level[3])[0] in _QUIET:
+        if level[level.lastindex or 0][0] in _QUIET:
             return Voice.ECHO if quoted else Voice.CHATTER
     if not _STAMP.search(head, 0, _STAMP_WIDTH) and _continues_an_echo(lines, row):
         return Voice.PERHAPS_ECHO

@@ -133,7 +133,8 @@ def test_setting_that_vllm_rejects_is_quoted():
     found = verdict(
         f"{heading}\n{API}  Value error, max_num_seqs is too large. [type=value_error, input_value=9]"
     )
-    assert found["summary"] == "it rejected its SchedulerConfig settings (max_num_seqs is too large.)"
+    assert found["summary"] == "it rejected its SchedulerConfig settings (ValueError)"
+    assert "max_num_seqs is too large" in found["evidence"][-1]
     assert not found["restart_helps"]
 
 

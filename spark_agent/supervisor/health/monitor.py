@@ -94,6 +94,7 @@ class Monitor:
             exit_code,
             None if from_a_line else failure,
             was_ready=not run.log.starting,
+            lived_s=time.time() - run.context.started_unix_s,
             uptime_s=time.clock_gettime(time.CLOCK_BOOTTIME),
         )
         diagnosis, specific = post_mortem.root_cause(ending, run.matcher())

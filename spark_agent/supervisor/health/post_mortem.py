@@ -10,6 +10,7 @@ from spark_agent.host.kernel_log import KernelEvent
 from spark_agent.model.causes import Cause, Diagnosis
 
 _BOOT_S = 300.0  # the driver can come up this long after us
+_FORK_AND_EXIT_S = 3.0
 _KERNEL_FAULT_XIDS = (13, 31, 43)
 _LOST_GPU_XIDS = (79, 119, 120)
 _MOST_XIDS = 4
@@ -21,6 +22,7 @@ class Ending:
     exit_code: int | None
     failure: Diagnosis | None  # why it was ended, if it did not end itself or log its own death
     was_ready: bool
+    lived_s: float
     uptime_s: float
 
 
@@ -48,11 +50,12 @@ def root_cause(ending: Ending, matcher: Matcher) -> tuple[Diagnosis, bool]:
     # An unknown exception in a worker that served was some request's, unless it ended as a crash does.
     if finding and ending.exit_code != 0 and _signal_name(ending.exit_code) not in ("SIGKILL", "SIGTERM"):
         return replace(finding.diagnosis, cause=Cause.ENGINE_DEATH), False
-    return _from_exit(ending.exit_code, ending.lines, was_ready=ending.was_ready), False
+    return _from_exit(ending), False
 
 
-def _from_exit(exit_code: int | None, last_lines: Sequence[str], *, was_ready: bool) -> Diagnosis:
-    shown = evidence([line for line in last_lines if line.strip()][-3:])
+def _from_exit(ending: Ending) -> Diagnosis:
+    exit_code, was_ready = ending.exit_code, ending.was_ready
+    shown = evidence([line for line in ending.lines if line.strip()][-3:])
     cause = Cause.ENGINE_DEATH if was_ready else Cause.UNKNOWN
     when = "" if was_ready else " before it was ready"
     if exit_code in (126, 127) and not was_ready:
@@ -65,7 +68,9 @@ def _from_exit(exit_code: int | None, last_lines: Sequence[str], *, was_ready: b
         }.get(name, "If it returns, try another version of the engine.")
         return Diagnosis(Cause.ENGINE_DEATH, f"it was ended by {name}{when}", shown, remedy)
     if exit_code == 0:
-        remedy = "A worker must stay in the foreground. To stop one, use spark-agent stop."
+        remedy = "Read its last lines. To stop a worker, use spark-agent stop."
+        if ending.lived_s < _FORK_AND_EXIT_S or not was_ready:
+            remedy = "A worker must stay in the foreground: remove whatever makes it detach, such as -d or &."
         return Diagnosis(Cause.ENGINE_DEATH, f"it exited with code 0{when}, unasked", shown, remedy)
     how = "ended" if exit_code is None else f"exited with code {exit_code}"
     return Diagnosis(cause, f"it {how}{when}", shown, "Its log names no known cause: read its last lines.")
