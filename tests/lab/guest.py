@@ -106,7 +106,7 @@ class Guest:
     # Power
 
     def create(self, memory_mib=4096, swap_mib=None, cpus=2, link=None):
-        """Boot on a new disk. `link` is WIRE:1 or WIRE:2, for a second NIC; start end 1 first."""
+        """Boot on a new disk. `link` is WIRE:1 or WIRE:2, for a second NIC."""
         self._empty()
         (self.dir / "shape").write_text(json.dumps({"mem": memory_mib, "cpus": cpus, "link": link}))
         _overlay(self.dir / "disk", CACHE / "base.qcow2")
@@ -181,6 +181,9 @@ class Guest:
 
     def remove(self):
         self.cut_power()
+        with contextlib.suppress(FileNotFoundError):
+            if link := json.loads((self.dir / "shape").read_text())["link"]:
+                (GUESTS / link.replace(":", ".")).unlink()
         shutil.rmtree(self.dir, ignore_errors=True)
 
     # Commands and files
@@ -283,9 +286,11 @@ class Guest:
         ]  # fmt: skip
         if shape["link"]:
             wire, end = shape["link"].split(":")
-            server = "on" if end == "1" else "off"
+            # Datagrams need no connection, so either end may lose power and come back.
+            here, there = (f"{GUESTS}/{wire}.{number}" for number in (end, 3 - int(end)))
+            ends = f"local.type=unix,local.path={here},remote.type=unix,remote.path={there}"
             line += [
-                "-netdev", f"stream,id=link,server={server},addr.type=unix,addr.path={GUESTS}/{wire}.wire",
+                "-netdev", f"dgram,id=link,{ends}",
                 "-device", f"virtio-net-pci,netdev=link,mac=52:54:00:00:01:0{end},romfile=",
             ]  # fmt: skip
         return line

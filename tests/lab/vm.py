@@ -1,7 +1,7 @@
 """Start, reach and stop lab guests.
 
 vm start NAME [--mem MIB] [--swap MIB] [--cpus N]   boot on a new disk
-         [--link WIRE:1|WIRE:2]                     second NIC, 192.0.2.1 or .2; start end 1 first
+         [--link WIRE:1|WIRE:2]                     second NIC, 192.0.2.1 or .2
 vm start NAME --keep                                boot on the disk that NAME left behind
 vm start NAME --from SAVED                          resume a copy of a saved guest
 vm start NAME --from installed                      the same, with the working tree's package installed
