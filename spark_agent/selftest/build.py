@@ -39,6 +39,7 @@ def _nvrtc() -> ctypes.CDLL:
 def compile_cubin(source: Path, target: str, *defines: str) -> bytes:
     nvrtc, program = _nvrtc(), ctypes.c_void_p()
     options = [f"--gpu-architecture={target}", f"--include-path={FOLDER}", *(f"-D{d}" for d in defines)]
+    options.append("--no-cache")  # its cache would load the driver, if this machine has one
     argv = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
 
     def output(what: str) -> bytes:
