@@ -45,7 +45,7 @@ def command(once: bool, interval_s: float, as_json: bool) -> None:
             console.print(line, soft_wrap=True)
     else:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is put back
-        live = Live(console=console, screen=True, auto_refresh=False)
+        live = Live(console=console, screen=True, auto_refresh=False, redirect_stdout=False)
         with contextlib.suppress(KeyboardInterrupt), _keys_at_once(), live:
             while True:
                 lines = top_screen.lines(reading, *console.size, coloured=_has_colour(console.color_system))

@@ -42,10 +42,11 @@ class Reading:
         users = [Share(w["name"], "worker", w["memory_mib"], w["gpu_mib"]) for w in self.status["workers"]]
         users += [Share(o["name"], o["kind"], o["memory_mib"], o["gpu_mib"]) for o in memory["others"]]
         rest_mib = memory["total_mib"] - memory["available_mib"] - sum(user.mib or 0 for user in users)
+        sees_all = self.status["guard"]["running"] and self.status["guard"]["scope"] == "machine"
         free_mib = min(memory["free_mib"], memory["available_mib"])
         return [
             *users,
-            Share("system", "rest", max(rest_mib, 0)),
+            Share("system" if sees_all else "all else", "rest", max(rest_mib, 0)),
             Share("cache", "cache", memory["available_mib"] - free_mib),
             Share("free", "free", free_mib),
         ]

@@ -15,6 +15,7 @@ class Topic(StrEnum):
     AGENT = "agent"
     MEMORY = "memory"
     SLOWDOWN = "slowdown"
+    HOST_WARNING = "host-warning"
     RECOVERY = "recovery"
 
 

@@ -50,7 +50,13 @@ def status():
                 {"name": "sshd", "kind": "service", "memory_mib": 9, "gpu_mib": 0},
             ],
         },
-        "guard": {"running": True, "mode": "enforce", "nvml": "ok", "last_floor_mib": GIB},
+        "guard": {
+            "running": True,
+            "scope": "machine",
+            "mode": "enforce",
+            "nvml": "ok",
+            "last_floor_mib": GIB,
+        },
         "host": {"faults": [{"name": "swap", "outcome": "warn"}], "well": True},
         "compaction": {"proactiveness": 0, "wanted": 0, "resets": 0, "kcompactd_cpu_percent": 0.0},
         "selftest": {

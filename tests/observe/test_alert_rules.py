@@ -69,9 +69,14 @@ def test_a_recovery_ends_only_its_own_trouble():
     ) == [
         "qwen has slowed down",
         "host fault (clocks)",
-        "a host fault is over (clocks)",
+        "the clocks check passes again",
         "qwen is back to speed",
     ]
+
+
+def test_only_the_guards_warnings_of_a_freeze_are_sent():
+    [headline] = told({"kind": "guard-warning", "rule": rule} for rule in ("fall", "start", "last-floor"))
+    assert "nearly gone" in headline
 
 
 def test_drills_and_everyday_events_wake_nobody():

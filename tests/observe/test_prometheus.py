@@ -145,6 +145,6 @@ def test_every_dashboard_query_draws_from_a_real_prometheus(agent, prometheus, s
         return query(re.sub(r"\$\w+", lambda match: variables[match[0]], expression))
 
     for expression in (target["expr"] for panel in PANELS for target in panel["targets"]):
-        draws(expression, port)  # a query that Prometheus rejects raises here
+        draws(expression, port)  # even with no data to draw, Prometheus must accept it
         source = spark_port if NEEDS_HARDWARE.search(expression) else port
         wait_for(lambda e=expression, s=source: draws(e, s), expression, seconds=20)

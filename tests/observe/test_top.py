@@ -80,12 +80,12 @@ def test_in_a_crowd_the_unwell_and_the_largest_keep_their_rows():
 
 
 def test_top_follows_the_agent_in_a_terminal_and_gives_it_back_on_q(agent):
-    port = agent.write_puppet("qwen", "--take", 40)
+    port = agent.write_puppet("qwen")
     agent.start().await_worker("qwen")
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
     before, seen = termios.tcgetattr(theirs), bytearray()
-    environment = agent.environment | {"TERM": "xterm"}
+    environment = agent.environment | {"TERM": "xterm", "PYTHONUTF8": "1"}
     top = subprocess.Popen(
         [*CLI, "top", "-d", "0.3"], env=environment, stdin=theirs, stdout=theirs, stderr=theirs
     )
@@ -96,8 +96,7 @@ def test_top_follows_the_agent_in_a_terminal_and_gives_it_back_on_q(agent):
         return text in seen
 
     try:
-        wait_for(lambda: shows(b"qwen"), lambda: seen)
-        wait_for(lambda: (agent.worker("qwen")["memory_mib"] or 0) > 40)
+        wait_for(lambda: shows(b"qwen") and shows("█".encode()), lambda: seen)
         tell(port, "exit 1")
         summary = wait_for(agent.incidents)[0]["summary"]
         wait_for(lambda: shows(summary[:20].encode()), lambda: seen)

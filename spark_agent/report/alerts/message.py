@@ -8,7 +8,7 @@ from spark_agent.model.alerts import Alert, Topic
 
 # Discord takes 2,000 characters. Apprise splits a message for the few services that take fewer.
 _LONGEST_BODY = 1800
-_WARNINGS = (Topic.MEMORY, Topic.SLOWDOWN)
+_WARNINGS = (Topic.MEMORY, Topic.SLOWDOWN, Topic.HOST_WARNING)
 _SAME_DAY_S = 12 * 3600
 
 

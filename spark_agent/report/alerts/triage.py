@@ -65,10 +65,12 @@ def _of_machine(level: str, event: Mapping[str, Any]) -> _Finding | None:
             return None
         case "incident":
             return Topic.HOST, "", "host fault"
+        case "host-fault" if level == "warning":
+            return Topic.HOST_WARNING, f"host/{check}", f"a host check warns ({check})"
         case "host-fault":
             return Topic.HOST, f"host/{check}", f"host fault ({check})"
         case "host-recovered":
-            return Topic.RECOVERY, f"host/{check}", f"a host fault is over ({check})"
+            return Topic.RECOVERY, f"host/{check}", f"the {check} check passes again"
         case "selftest" if event.get("outcome") in ("fail", "degraded"):
             finds = "failed" if event["outcome"] == "fail" else "found the GPU slow"
             return Topic.SELFTEST, "selftest", f"the self-test {finds}"
@@ -78,6 +80,8 @@ def _of_machine(level: str, event: Mapping[str, Any]) -> _Finding | None:
             return Topic.KILL, "", "the guard would have killed a program"
         case "guard-creep":
             return Topic.MEMORY, "", "memory is creeping away"
+        case "guard-warning" if event.get("rule") in ("last-floor", "thrash"):
+            return Topic.MEMORY, "", "memory is nearly gone, and the guard finds nobody to kill"
         case "guard-down":
             return Topic.AGENT, "guard", "the guard is down"
         case "guard-up":
