@@ -17,14 +17,14 @@ from tests.lab.race import race
 
 AGENT = "spark-agent"
 PEERS = ("earlyoom", "earlyoom-s100", "shell-loop")
-# Seconds watched. Memory runs out 3 s into a fast fall and 18 s into the slow one.
+# Seconds watched at most. A run ends a few seconds after the culprit's death.
 WATCH_S = {
-    "gpu-fast": 10,
-    "gpu-slow": 22,
-    "anon-fast": 10,
-    "gpu-blind": 10,
+    "anon-fast": 30,
+    "gpu-slow": 30,
+    "gpu-fast": 20,
+    "gpu-blind": 20,
+    "tight-load": 13,
     "tight-healthy": 10,
-    "tight-load": 14,
 }
 
 

@@ -75,6 +75,14 @@ class History:
             since = mark
         return Fall(since, now)
 
+    def growth(self, candidate: Candidate, limits: Thresholds) -> Fall:
+        """The part of the whole descent in which this one grew."""
+        falls = (self.fall(limits, deepest_mib) for deepest_mib in (limits.deepest_fall_mib, float("inf")))
+        whole = max(falls, key=lambda fall: fall.growth_mib(candidate))
+        parts = (Fall(mark, whole.until) for mark in reversed(self._marks))
+        least_mib = whole.growth_mib(candidate) - limits.noise_mib
+        return next(part for part in parts if part.growth_mib(candidate) >= least_mib)
+
     def within(self, seconds: float) -> Fall:
         """From the highest point of the last seconds."""
         now = self._marks[-1]

@@ -36,6 +36,7 @@ class Judge:
         self.pauses: dict[str, Pause] = {}
         self.restart_wanted: str | None = None  # the key of a worker that creeps
         self._rate, self._swapping = Rate(_RATE_WINDOW_S), Rate(verdict.SWAP_WINDOW_S)
+        self._thawed: dict[str, Pause] = {}
         self._aftermath = Aftermath()
         self._after_kill = False
         self._starts: dict[str, SwapMark] = {}
@@ -83,6 +84,7 @@ class Judge:
             verdict.start_rule(scene),
             verdict.start_swap_rule(scene, self._starts, now),
             *self._review_pauses(scene),
+            self._relapse_rule(scene),
             verdict.last_floor_rule(scene),
             self._fall_rule(scene),
             verdict.thrash_rule(scene, stalled_s),
@@ -120,6 +122,17 @@ class Judge:
         if is_within_plan(grower, memory, limits):
             return None
         return Action("kill", "fall", grower, scene.growth_text(grower))
+
+    def _relapse_rule(self, scene: Scene) -> Action | None:
+        memory, limits = scene.memory, scene.limits
+        self._thawed = {key: old for key, old in self._thawed.items() if old.is_remembered(memory.at_s)}
+        if memory.available_mib >= limits.fall_floor_mib or self._rate.mib_per_s <= limits.fast_mib_per_s:
+            return None
+        grower = scene.culprit(self.pauses)
+        old = self._thawed.get(grower.key) if grower else None
+        if grower and old and old.has_come_far(grower, limits) and not is_within_plan(grower, memory, limits):
+            return Action("kill", "fall", grower, f"{scene.growth_text(grower)}; {Finding.TOO_LOW.value}")
+        return None
 
     def _review_pauses(self, scene: Scene) -> list[Action]:
         memory, limits, actions = scene.memory, scene.limits, []
@@ -188,9 +201,10 @@ class Judge:
             if action.kind == "kill" or is_moot:
                 continue
             if action.kind == "pause" and action.candidate:
-                self.pauses[key] = Pause(action.candidate, scene.memory)
+                begin = self._thawed.pop(key).resume if key in self._thawed else Pause
+                self.pauses[key] = begin(action.candidate, scene.memory)
             elif action.kind == "thaw":
-                del self.pauses[key]
+                self._thawed[key] = self.pauses.pop(key)
                 self._rate.forget()
             elif not self._is_news(action, scene.memory.at_s):
                 continue

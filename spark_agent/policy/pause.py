@@ -10,6 +10,7 @@ SHORTEST_SLICE_S = 0.005  # 128 MiB at the fastest fall on record
 LONGEST_SLICE_S = 0.05
 _QUIET_S = 0.5  # of running time, over which its rate is judged
 _LAST_MOMENT_S = 0.5  # from the last floor
+_REMEMBERED_S = 15.0  # after a thaw: a runaway that has to wait for reclaim grows in fits
 _LONGEST_FLIGHT_S = 1.0  # without growth: it is stuck in some other system call
 
 
@@ -36,6 +37,18 @@ class Pause:
     def grant(self, slice_s: float) -> None:
         self._given_s, self._unstoppable_mib, self._grew_at_s = slice_s, 0.0, self._memory.at_s
 
+    def resume(self, candidate: Candidate, memory: Memory) -> "Pause":
+        """A new pause that counts its growth from this one's beginning."""
+        pause = Pause(candidate, memory)
+        pause._first_mib = min(self._first_mib, candidate.usage_mib)
+        return pause
+
+    def is_remembered(self, at_s: float) -> bool:
+        return at_s - self._memory.at_s < _REMEMBERED_S
+
+    def has_come_far(self, candidate: Candidate, limits: Thresholds) -> bool:
+        return candidate.usage_mib - self._first_mib > limits.deepest_fall_mib / 2
+
     def judge(self, candidate: Candidate, memory: Memory, limits: Thresholds) -> Finding:
         step_mib = self._measure(candidate, memory)
         self.is_at_rest = not candidate.in_flight or memory.at_s - self._grew_at_s >= _LONGEST_FLIGHT_S
@@ -43,8 +56,9 @@ class Pause:
         # One request's buffers, on a box that always runs this low, are left to the last floor.
         persists = candidate.usage_mib - self._first_mib > limits.least_fall_mib
         distance_mib = memory.available_mib - limits.last_floor_mib
-        # Slices make it safe to let a slower one go lower: a long prefill has come down to 2.1 GiB.
-        is_fast = step_mib > 0 and mib_per_s > max(limits.fast_mib_per_s, distance_mib / _LAST_MOMENT_S)
+        # Slices make it safe to let a short, slower fall go lower: a long prefill has come down to 2.1 GiB.
+        near_mib_per_s = 0.0 if self.has_come_far(candidate, limits) else distance_mib / _LAST_MOMENT_S
+        is_fast = step_mib > 0 and mib_per_s > max(limits.fast_mib_per_s, near_mib_per_s)
         if persists and is_fast and memory.available_mib < limits.fall_floor_mib:
             return Finding.TOO_LOW
         if not self.is_at_rest:

@@ -46,9 +46,7 @@ class Scene(NamedTuple):
         )
 
     def growth_text(self, candidate: Candidate) -> str:
-        fall = max(
-            self.fall(), self.history.fall(self.limits, float("inf")), key=lambda f: f.growth_mib(candidate)
-        )
+        fall = self.history.growth(candidate, self.limits)
         grown = f"{size_text(fall.growth_mib(candidate))} in {duration_text(fall.seconds)}"
         return f"it grew {grown}, to {size_text(candidate.usage_mib)}, with {self.left_text()}"
 

@@ -47,6 +47,14 @@ def test_a_grower_whose_next_step_would_not_fit_is_killed_before_it():
     assert box.lowest == pytest.approx(5 * GIB)
 
 
+def test_a_runaway_that_reclaim_holds_up_for_a_moment_is_not_forgiven():
+    runaway = Program("runaway", 0, 14 * GIB, until=leaving(4), after=0)
+    box = Box(runaway).run(11)
+    assert (box.did("thaw"), box.killed) == ([("runaway", "fall")], [])
+    runaway.rate, runaway.until = 700, leaving(2.5)
+    assert box.run(5).did("kill") == [("runaway", "fall")]
+
+
 def test_two_runaways_both_die_and_nobody_else():
     box = Box(worker("big", 60 * GIB), Program("a", 0, 8 * GIB), Program("b", 0, 6 * GIB)).run(30)
     assert sorted(box.killed) == ["a", "b"]
