@@ -71,9 +71,9 @@ def test_words_come_out_as_bash_makes_them():
 
 def test_dockers_options_are_carried_over_and_the_rest_is_named(desk):
     found = desk.read(
-        "sudo docker container run -itdp8000:8000 -eA=1 --runtime=nvidia -m 100g --shm-size=2048m -u $(id -u):0 "
-        "--mount type=bind,src=$(pwd)/m,dst=/m,ro -v ~/c:/c --cap-drop ALL --add-host a:192.0.2.9 --cpus 1.5 "
-        "--log-driver none --entrypoint= org/image vllm serve /m --host 0.0.0.0"
+        "sudo docker container run -itdp8000:8000 -eA=1 --runtime=nvidia -m 100g --shm-size=2048m "
+        "-u $(id -u):0 --mount type=bind,src=$(pwd)/m,dst=/m,ro -v ~/c:/c --cap-drop ALL --add-host a:192.0.2.9 "
+        "--cpus 1.5 --log-driver none --entrypoint= org/image vllm serve /m --host 0.0.0.0"
     )
     assert found["toml"]["docker"] == {
         "ports": ["8000:8000"],
