@@ -37,7 +37,8 @@ def namespaces():
 def test_rank_that_fails_is_named_and_mended_ranks_answer(agent, namespaces, tmp_path):
     command = servers.vllm(8000, "--pipeline-parallel-size", 2)
     patterns = ["*.json", "*.txt", "model.safetensors"]
-    download = f"import huggingface_hub as h; print(h.snapshot_download({servers.MODEL!r}, allow_patterns={patterns}))"
+    fetch = f"snapshot_download({servers.MODEL!r}, allow_patterns={patterns})"
+    download = f"from huggingface_hub import snapshot_download; print({fetch})"
     model = subprocess.check_output([command[1] / "bin/python", "-c", download], text=True).strip()
     variables = {"MODEL": model, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(servers.HERE)}
     keys = {"engine": "vllm", "peers": ["spark2"], "env": variables, "restart": {"hold_after": 1}}
