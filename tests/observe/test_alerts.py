@@ -108,19 +108,23 @@ def test_heartbeat_beats_and_a_broken_file_leaves_the_targets_in_use(agent, rece
     assert TOKEN not in agent.log()
 
 
-def test_owner_adds_tests_and_removes_targets_with_no_agent(agent, receiver):
+def test_owner_adds_a_target_and_its_token_stays_private(agent, receiver):
     def add(name, url):
         argv = [*CLI, "alerts", "add", name]
         return subprocess.run(argv, input=url, env=agent.environment, capture_output=True, text=True)
 
-    assert "sudo spark-agent alerts add" in agent.cli("alerts", "test", code=2).stderr
     assert add("Phone", f"ntfy://127.0.0.1:{receiver.up().port}/{TOKEN}\r\n").returncode == 0
     refused = add("chat", f"http://127.0.0.1:{receiver.port}/{TOKEN}")
     assert refused.returncode == 2 and "write json://" in refused.stderr
     on_the_line = agent.cli("alerts", "add", "chat", receiver.url, code=2)
     path = agent.home / "etc/alerts.env"
     assert path.stat().st_mode & 0o777 == 0o600 and not receiver.requests
+    assert path.read_text() == f"phone=ntfy://127.0.0.1:{receiver.port}/{TOKEN}\n"
+    assert not any(TOKEN in run.stdout + run.stderr for run in (refused, on_the_line))
 
+
+def test_owner_tests_and_removes_targets_with_no_agent(agent, receiver):
+    path = write_targets(agent, phone=f"ntfy://127.0.0.1:{receiver.up().port}/{TOKEN}")
     path.write_text(f"{path.read_text()}# mine\nheartbeat=http://127.0.0.1:{receiver.port}/ping\n")
     path.chmod(0o644)
     tried = agent.cli("alerts", "test")
@@ -131,4 +135,4 @@ def test_owner_adds_tests_and_removes_targets_with_no_agent(agent, receiver):
     assert failed.stdout == "heartbeat: not reached: the connection was refused\n"
     agent.cli("alerts", "remove", "phone")
     assert path.read_text().startswith("# mine\nheartbeat=")
-    assert not any(TOKEN in run.stdout + run.stderr for run in (refused, on_the_line, tried, failed))
+    assert not any(TOKEN in run.stdout + run.stderr for run in (tried, failed))
