@@ -1,9 +1,11 @@
 """An owner with a home of their own, and a stand-in for Docker's API."""
 
+import io
 import json
 import os
 import shutil
 import socketserver
+import tarfile
 import tempfile
 import threading
 import tomllib
@@ -71,8 +73,15 @@ class _DockerHandler(BaseHTTPRequestHandler):
         routes |= {f"/containers/{facts['Id']}/json": facts for facts in self.server.containers}
         found = next((facts for route, facts in routes.items() if path.endswith(route)), None)
         body = json.dumps({"message": "not found"} if found is None else found).encode()
+        inside = self.server.files / unquote(self.path.partition("path=")[2]).lstrip("/")
+        if path.endswith("/archive") and inside.exists():
+            with tarfile.open(fileobj=(found := io.BytesIO()), mode="w") as archive:
+                archive.add(inside, inside.name)
+            body = found.getvalue()
         self.send_response(404 if found is None else 200)
-        self.send_header("Content-Type", "application/json")
+        self.send_header(
+            "Content-Type", "application/x-tar" if isinstance(found, io.BytesIO) else "application/json"
+        )
         self.end_headers()
         self.wfile.write(body)
 
@@ -82,10 +91,10 @@ class _DockerHandler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def docker(desk, monkeypatch):
-    """Answers for its `images` and `containers`. Real Docker is in tests/system/test_import.py."""
+    """Answers for its `images`, `containers` and `files`. Real Docker is in tests/system/test_import.py."""
     folder = tempfile.mkdtemp()  # a socket's path must be short
     with socketserver.UnixStreamServer(f"{folder}/docker.sock", _DockerHandler) as server:
-        server.images, server.containers = {}, []
+        server.images, server.containers, server.files = {}, [], desk.home / "inside"
         monkeypatch.setenv("DOCKER_HOST", f"unix://{folder}/docker.sock")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

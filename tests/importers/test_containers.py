@@ -3,11 +3,12 @@
 import os
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
 from spark_agent.config.docker import Docker
-from spark_agent.runtimes.preparation import prepared
+from spark_agent.runtimes import preparation
 
 COMPOSE = """
 x-gpu: &gpu
@@ -111,14 +112,41 @@ def test_the_engine_of_an_idle_container_is_read_from_the_process_table(desk, do
     assert found["toml"]["workdir"] == str(desk.home)
 
 
-def start(pre_exec, user=""):
+def test_a_launchers_container_gives_its_script_and_needs_its_mods_again(desk, docker, image):
+    desk.write(
+        "inside/workspace/exec-script.sh", '#!/bin/bash\nexport B="2"\n\nvllm serve m \\\n  --port 81\n'
+    )
+    desk.write("inside/workspace/mods/fix/run.sh", "")
+    docker.containers += [container("vllm_node", ["sleep", "infinity"], AutoRemove=True)]
+    assert "mods/fix is not found" in desk.refusal("--from-container", "vllm_node")
+    desk.write("spark-vllm-docker/mods/fix/run.sh", "")
+    found = desk.preview("--from-container", "vllm_node")
+    toml = found["toml"]
+    assert (toml["command"], toml["env"]["B"]) == (["vllm", "serve", "m", "--port", "81"], "2")
+    assert toml["docker"] == {"mods": [f"{desk.home}/spark-vllm-docker/mods/fix"]}
+    assert "stopping deletes it" in found["said"]
+
+
+def start(pre_exec, user="", mods=()):
     config = {"Env": [], "User": user, "HostConfig": {}, "Cmd": ["-c", 'echo "$$ $(id -u):$(id -g) $HOME"']}
-    config = prepared(config, Docker(pre_exec=pre_exec), {"Entrypoint": ["sh"]})
+    config = preparation.prepared(config, Docker(pre_exec=pre_exec, mods=mods), {"Entrypoint": ["sh"]})
     argv = config["Entrypoint"] + config["Cmd"]
     with subprocess.Popen(
         argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd="/"
     ) as shell:
         return shell.pid, shell.stdout.read().splitlines(), shell.wait()
+
+
+def test_mods_run_in_order_from_their_own_folders_and_then_the_engine(desk, monkeypatch):
+    monkeypatch.setattr(preparation, "_MOUNTED", str(desk.home / "mounted"))
+    monkeypatch.setattr(preparation, "_WORKSPACE", str(desk.home / "mods"))
+    script = '#!/bin/sh\necho "$PWD from $WORKSPACE_DIR"'
+    desk.write("mounted/0/run.sh", script)
+    with zipfile.ZipFile(desk.home / "mounted/1", "w") as archive:
+        archive.writestr("run.sh", script)
+    pid, lines, _ = start([], mods=["/host/it's odd", "/host/packed.zip"])
+    assert lines[1:4:2] == [f"{desk.home}/mods/it's odd from /", f"{desk.home}/mods/packed from /"]
+    assert lines[4].startswith(f"{pid} ")
 
 
 def test_a_failed_step_keeps_the_engine_from_starting():

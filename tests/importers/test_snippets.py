@@ -72,7 +72,8 @@ def test_words_come_out_as_bash_makes_them():
 def test_dockers_options_are_carried_over_and_the_rest_is_named(desk):
     found = desk.read(
         "sudo docker container run -itdp8000:8000 -eA=1 --runtime=nvidia -m 100g --shm-size=2048m "
-        "-u $(id -u):0 --mount type=bind,src=$(pwd)/m,dst=/m,ro -v ~/c:/c --cap-drop ALL --add-host a:192.0.2.9 "
+        "-u $(id -u):0 --mount type=bind,src=$(pwd)/m,dst=/m,ro -v ~/c:/c "
+        "--cap-drop ALL --add-host a:192.0.2.9 "
         "--cpus 1.5 --log-driver none --entrypoint= org/image vllm serve /m --host 0.0.0.0"
     )
     assert found["toml"]["docker"] == {
@@ -162,6 +163,7 @@ def test_of_several_launches_the_owner_picks_one(desk):
         ("docker run vllm/vllm-openai m", "port 8000 is not published"),
         ("A=xxxxxxxx\n" + "A=$A$A$A$A\n" * 40, "expand to megabytes"),
         ("vllm serve " + "$(" * 9000, "never closed"),
+        ("vllm serve" + " a" * 100_000, "2000 words"),
         ("#" * 300_000, "larger than 256 KiB"),
         ("vllm\0serve", "not text"),
     ],

@@ -15,7 +15,7 @@ defaults: {{port: 8102}}
 env: {{HF_TOKEN: "${{HF_TOKEN}}"}}
 pre_exec: ["id -u > /tmp/order"]
 mods: [mods/stamp]
-command: {ENGINE} {{port}}
+command: {ENGINE} {{port}} true --port {{port}}
 """
 MOD = """#!/bin/bash
 echo "mod in $PWD, from $WORKSPACE_DIR" >> /tmp/order

@@ -14,7 +14,7 @@ _CLOSERS = {"'": "'", '"': '"', "`": "`", "(": ")", "{": "}"}
 _BRANCHES = ("if", "case")
 _OPENERS = (*_BRANCHES, "for", "while", "until", "{")
 _DEEPEST = 50
-_MOST_COMMANDS = 1000
+_MOST_COMMANDS, _MOST_WORDS = 1000, 2000
 
 
 @dataclass
@@ -74,6 +74,9 @@ def parse(text: str, source: str) -> Script:
     heredocs: list[str] = []
     text = text.rstrip().removesuffix("\\") + "\n"
     while at < len(text):
+        if len(script.commands) > _MOST_COMMANDS or len(command.words) > _MOST_WORDS:
+            limit = f"{_MOST_COMMANDS} commands, or {_MOST_WORDS} words in one"
+            raise BadInput(f"{source}: it has more than {limit}; give only the launch")
         if not command.words and not command.redirected:
             start = at
         if blanks := _BLANKS.match(text, at):
@@ -91,8 +94,6 @@ def parse(text: str, source: str) -> Script:
                 command.text, command.then = text[start:at].strip(), operator[0]
                 command.conditional = any(block in _BRANCHES for block in blocks)
                 script.commands.append(command)
-            if len(script.commands) > _MOST_COMMANDS:
-                raise BadInput(f"{source}: it has more than {_MOST_COMMANDS} commands; give only the launch")
             command, at = Simple(), operator.end()
             script.is_flat &= operator[0] not in "()" and not heredocs
             while operator[0] == "\n" and heredocs:
