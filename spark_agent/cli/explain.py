@@ -120,7 +120,7 @@ def _explain_incident(incident: Mapping[str, Any], as_json: bool) -> None:
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(incident["at"]))
     subject = incident["worker"] or "this machine"
     say(f"Incident {incident['id']}: {subject}, {when} (cause: {incident['cause']})", "red")
-    _paragraph(_sentence(incident["summary"]))
+    _paragraph(_sentence(incident["summary"], incident["worker"]))
     if incident["outcome"]:
         _paragraph(f"Then: {incident['outcome']}.")
     _tell_evidence(incident["evidence"])
@@ -142,10 +142,10 @@ def _tell_remedy(remedy: str) -> None:
         _paragraph(f"What to do: {remedy}")
 
 
-def _sentence(text: str) -> str:
-    """Names such as ds4 and cuDNN keep their case."""
+def _sentence(text: str, worker: str | None = None) -> str:
+    """The worker's name keeps its case, as do such as ds4 and cuDNN."""
     first = text.partition(" ")[0]
-    text = text[0].upper() + text[1:] if first.isalpha() and first.islower() else text
+    text = text[0].upper() + text[1:] if first.isalpha() and first.islower() and first != worker else text
     return text if text.endswith((".", "…", "!", "?")) else f"{text}."
 
 
