@@ -19,10 +19,10 @@ AGENT = "spark-agent"
 PEERS = ("earlyoom", "earlyoom-s100", "shell-loop")
 # Seconds watched at most. A run ends a few seconds after the culprit's death.
 WATCH_S = {
-    "anon-fast": 30,
-    "gpu-slow": 30,
-    "gpu-fast": 20,
-    "gpu-blind": 20,
+    "anon-fast": 35,
+    "gpu-slow": 45,
+    "gpu-fast": 35,
+    "gpu-blind": 35,
     "tight-load": 13,
     "tight-healthy": 10,
 }

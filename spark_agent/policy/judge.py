@@ -126,13 +126,18 @@ class Judge:
     def _relapse_rule(self, scene: Scene) -> Action | None:
         memory, limits = scene.memory, scene.limits
         self._thawed = {key: old for key, old in self._thawed.items() if old.is_remembered(memory.at_s)}
-        if memory.available_mib >= limits.fall_floor_mib or self._rate.mib_per_s <= limits.fast_mib_per_s:
+        grower = scene.culprit() if memory.available_mib < limits.fall_floor_mib else None
+        pause = (self.pauses.get(grower.key) or self._thawed.get(grower.key)) if grower else None
+        if not grower or not pause or is_within_plan(grower, memory, limits):
             return None
-        grower = scene.culprit(self.pauses)
-        old = self._thawed.get(grower.key) if grower else None
-        if grower and old and old.has_come_far(grower, limits) and not is_within_plan(grower, memory, limits):
-            return Action("kill", "fall", grower, f"{scene.growth_text(grower)}; {Finding.TOO_LOW.value}")
-        return None
+        is_fast = grower.key in self._thawed and self._rate.mib_per_s > limits.fast_mib_per_s
+        if is_fast and pause.has_come_far(grower, limits):
+            why = Finding.TOO_LOW.value
+        elif verdict.is_fed_by_reclaim(scene, grower, self._swapping.mib_per_s):
+            why = "it was paused, and still grew by pushing others out of memory"
+        else:
+            return None
+        return Action("kill", "fall", grower, f"{scene.growth_text(grower)}; {why}")
 
     def _review_pauses(self, scene: Scene) -> list[Action]:
         memory, limits, actions = scene.memory, scene.limits, []

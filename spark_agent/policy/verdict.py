@@ -12,6 +12,7 @@ from spark_agent.policy.history import Fall, History, Mark
 from spark_agent.policy.thresholds import Thresholds
 
 SWAP_WINDOW_S = 15.0
+_JUST_NOW_S = 2.0
 
 
 class SwapMark(NamedTuple):
@@ -150,6 +151,15 @@ def swap_flood_rule(scene: Scene, swap_mib_per_s: float) -> Action | None:
         return None
     flooded = f"swap rose by {size_text(risen_mib)} within {duration_text(SWAP_WINDOW_S)}"
     return Action("kill", "thrash", culprit, f"{scene.growth_text(culprit)}, and {flooded}")
+
+
+def is_fed_by_reclaim(scene: Scene, grower: Candidate, swap_mib_per_s: float) -> bool:
+    """It is growing, and has lately taken much more than MemAvailable lost. Reclaim makes it look slow."""
+    lately, limits = scene.history.within(SWAP_WINDOW_S), scene.limits
+    net_mib = sum(lately.until.usage_mib.values()) - sum(lately.since.usage_mib.values())
+    reclaimed_mib = min(lately.growth_mib(grower), net_mib) - lately.mib + swap_mib_per_s * SWAP_WINDOW_S
+    is_growing = scene.history.within(_JUST_NOW_S).growth_mib(grower) > 4 * limits.noise_mib
+    return is_growing and reclaimed_mib > limits.thrash_floor_mib / 2
 
 
 def is_stalled(memory: Memory, limits: Thresholds) -> bool:

@@ -55,6 +55,17 @@ def test_a_runaway_that_reclaim_holds_up_for_a_moment_is_not_forgiven():
     assert box.run(5).did("kill") == [("runaway", "fall")]
 
 
+@pytest.mark.parametrize(("evicted_share", "kills"), [(0.7, True), (0, False)])
+def test_a_paused_grower_that_goes_on_slowly_dies_only_if_reclaim_feeds_it(evicted_share, kills):
+    grower = Program("grower", leaving(6), 2 * GIB, until=leaving(3.5), after=0)
+    box = Box(grower).run(3)
+    grower.rate, grower.until = 400, leaving(1.5 - 2 * evicted_share)
+    for _ in range(60):
+        before = grower.mib
+        box.run(0.2).lost -= (grower.mib - before) * evicted_share
+    assert (box.did("thaw"), box.did("kill")) == ([("grower", "fall")], [("grower", "fall")] * kills)
+
+
 def test_two_runaways_both_die_and_nobody_else():
     box = Box(worker("big", 60 * GIB), Program("a", 0, 8 * GIB), Program("b", 0, 6 * GIB)).run(30)
     assert sorted(box.killed) == ["a", "b"]
