@@ -16,7 +16,7 @@ def command(as_json: bool) -> None:
     from spark_agent.runtimes import docker_survey
 
     paths = for_client()
-    files, errors = [], signatures.check_own(paths)
+    files, errors = [], signatures.check_own(paths) + load.misnamed_files(paths)
     for read in load.load_settings, alert_targets.load_targets, peers.load_peers:
         try:
             read(paths)

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -57,6 +58,17 @@ def worker_names(paths: Paths) -> list[str]:
     except OSError as error:
         raise BadInput(f"{paths.workers}: cannot be read: {error.strerror}") from None
     return sorted(f.removesuffix(".toml") for f in files if f.endswith(".toml") and not f.startswith("."))
+
+
+def misnamed_files(paths: Paths) -> list[str]:
+    """Errors for files that are meant as workers, but would not be read."""
+    files = sorted(os.listdir(paths.workers)) if os.access(paths.workers, os.R_OK) else []
+    matches = (
+        re.fullmatch(r"(?i)(\w.*)\.toml(\.txt)?", file) for file in files if not file.endswith(".toml")
+    )
+    return [
+        f"{paths.workers}/{match[0]}: not read; rename it to {match[1]}.toml" for match in matches if match
+    ]
 
 
 def load_worker(paths: Paths, name: str) -> WorkerFile:

@@ -81,7 +81,9 @@ def _syntax_error(message: str, text: str, path: str) -> str:
     match = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", message)
     number = int(match[1]) if match and match[1] else len(text.rstrip().split("\n"))
     line = lines[min(number, len(lines)) - 1]
-    if re.search("[\u2018\u2019\u201c\u201d]", line):
+    if line.lstrip().startswith("```"):
+        fix = "remove the code fence that came with the pasted text"
+    elif re.search("[\u2018\u2019\u201c\u201d]", line):
         fix = 'replace the typographic quotes with plain ones (")'
     elif "\u00a0" in line:
         fix = "replace the no-break spaces with plain ones"
@@ -105,7 +107,8 @@ def _fix(error: ErrorDetails, schema: type[Section]) -> str:
     if error["type"] == "extra_forbidden":
         return _unknown_key(error["loc"], schema)
     if error["loc"] == ("version",):
-        return "this release reads version 1; upgrade spark-agent, or remove the line"
+        is_later = isinstance(error["input"], int) and error["input"] > 1
+        return "this release reads version 1; upgrade spark-agent" if is_later else "write version = 1"
     if error["type"] == "string_pattern_mismatch":
         field = _schema_at(error["loc"], schema).model_fields.get(str(error["loc"][-1]))
         return f"{error['input']!r} will not do. {field.description if field else ''}".strip()

@@ -53,8 +53,8 @@ def missing_mib(
 ) -> int:
     """How much of an ended run's memory is still not back; 0 when near enough all is.
 
-    Room is MemAvailable plus the other workers' usage, so that their growth is not mistaken for a leak.
-    Usage includes swap, which gives no room back: so the room it was launched into is always enough.
+    Room falls only with its own GPU and shared memory. Its usage holds more than those, so the room
+    that it was launched into is always enough.
     """
     missing = min(min(room_before_mib + usage_mib, room_at_launch_mib) - room_mib, usage_mib)
     return missing if missing > max(usage_mib / 10, total_mib * _DRIFT) else 0

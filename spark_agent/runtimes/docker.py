@@ -24,7 +24,7 @@ from spark_agent.runtimes.preparation import prepared
 # Docker's words for mistakes in the worker file. Anything else may pass.
 _BAD_CONFIG = re.compile(
     r"(?i)executable file not found|no such file or directory|permission denied|invalid|unable to find user"
-    r"|unknown capability|network \S+ not found|could not select device driver|is already in use by container"
+    r"|unknown capability|network \S+ not found|could not select device driver"
 )
 
 

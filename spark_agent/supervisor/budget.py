@@ -5,7 +5,7 @@ import time
 
 from spark_agent.config.load import WorkerFile
 from spark_agent.config.mounts import host_path
-from spark_agent.host.meminfo import read_meminfo
+from spark_agent.host.meminfo import MEMINFO, kib, read_meminfo, read_small
 from spark_agent.model.guard_report import Consumer
 from spark_agent.model.roster import Envelope
 from spark_agent.policy import admission
@@ -19,11 +19,15 @@ _PROOF_S = 600
 
 
 def room_mib(services: Services, name: str) -> int:
-    """MemAvailable plus what the other workers use."""
-    others = (
-        services.guard.consumer(run.record.run_id) for run in services.runs.values() if run.name != name
-    )
-    return read_meminfo().available_mib + sum(other.usage_mib for other in others if other)
+    """MemAvailable, plus all ordinary memory, plus the others' GPU memory.
+
+    Ordinary memory returns when its process ends. What comes late is GPU and shared memory, and this
+    figure moves with little else, whatever the neighbours do meanwhile.
+    """
+    meminfo, guard = read_small(MEMINFO), services.guard.status
+    others = (c for c in (guard.consumers if guard else ()) if (c.kind, c.name) != ("worker", name))
+    ordinary_kib = kib(meminfo, b"MemAvailable") + kib(meminfo, b"AnonPages")
+    return ordinary_kib // 1024 + sum(other.gpu_mib or 0 for other in others)
 
 
 class Budget:

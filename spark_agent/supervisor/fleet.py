@@ -75,6 +75,7 @@ class Fleet:
     def _reload_workers(self, changes: Changes, *, at_start: bool) -> None:
         names = load.worker_names(self._paths)
         self.broken = {}
+        changes.errors += load.misnamed_files(self._paths)
         for name in names:
             try:
                 self.refresh(name, changes)

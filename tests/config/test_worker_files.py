@@ -82,6 +82,8 @@ def test_ordinary_variations_give_the_same_worker(read, variant):
         ("port = 8000", "port = 1\nport = 2", ":5: port: not valid TOML"),
         ("port = 8000", "port = 1\nPort = 2", "port: given twice"),
         ('engine = "vllm"', 'engine = "vlm"', ":1: engine: 'vlm' is unknown; did you mean vllm?"),
+        ("peers = []", 'version = "1"', ":5: version: write version = 1"),
+        ("engine =", "```toml\nengine =", "remove the code fence"),
         ("peers = []", "version = 2", ":5: version: this release reads version 1"),
         ("peers = []", 'docker.volumes = ["models"]', ":5: docker.volumes: 'models' is not understood"),
         ("peers = []", "env = " + "[" * 5000, "nested too deeply"),
@@ -112,6 +114,13 @@ def test_errors_name_file_line_key_and_fix(read, old, new, error):
 def test_files_that_are_no_worker(read, content, error):
     with pytest.raises(BadInput, match=error):
         read(content)
+
+
+def test_file_that_an_editor_has_misnamed_is_pointed_out(tmp_path, read):
+    for name in "a.TOML", "b.toml.txt", "c.toml", "c.toml.removed", "c.env":
+        (tmp_path / "etc/workers" / name).touch()
+    fixes = [error.rpartition("; ")[2] for error in load.misnamed_files(under(str(tmp_path)))]
+    assert fixes == ["rename it to a.toml", "rename it to b.toml"]
 
 
 def test_named_pipe_does_not_hang_the_reader(tmp_path, read):

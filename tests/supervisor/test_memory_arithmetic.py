@@ -37,7 +37,7 @@ def test_shortfall_gives_the_arithmetic():
         (80, 36, 116, 36, 80),
         (80, 36, 116, 86, 30),
         (80, 36, 116, 112, 0),
-        (90, 36, 116, 116, 0),  # 10 GiB of its usage was swap
+        (90, 36, 116, 116, 0),  # 10 GiB of its usage was ordinary memory
         (80, 116, 116, 116, 0),  # the last sample was taken after its death
         (0, 36, 116, 5, 0),  # somebody else's fall
     ],
