@@ -54,6 +54,7 @@ class Victim:
     def grow(self):
         os.write(self._order, b"!")
         os.read(self._done, 1)
+        be_punctual(self.pid)
 
     def time_ms(self, meminfo, available_mib, until):
         began_s = time.perf_counter()
@@ -109,10 +110,10 @@ def shell_lane(folder, trials):
     return results
 
 
-def be_punctual():
-    """So that the stopwatch does not wait for a core. The victims do."""
+def be_punctual(pid=0):
+    """Neither stopwatch nor victim should wait for a core: a signalled victim takes nothing meanwhile."""
     with contextlib.suppress(PermissionError):
-        os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
+        os.sched_setscheduler(pid, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
 
 
 def run_lane(lane, trials):

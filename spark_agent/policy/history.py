@@ -90,7 +90,7 @@ class History:
 
 
 class Rate:
-    """How fast a figure is falling, over a window."""
+    """How fast a figure is falling, from its highest point in a window."""
 
     def __init__(self, window_s: float) -> None:
         self._window_s = window_s
@@ -99,8 +99,8 @@ class Rate:
 
     def add(self, at_s: float, mib: float) -> None:
         samples = self._samples
-        if samples and mib > samples[0][1]:  # what was just freed must not mask a new fall
-            samples.clear()
+        while samples and samples[-1][1] <= mib:  # an earlier dip must not mask a new fall
+            samples.pop()
         samples.append((at_s, mib))
         while len(samples) > 1 and at_s - samples[1][0] >= self._window_s:
             samples.popleft()
