@@ -11,7 +11,7 @@ PINS := packaging/requirements
 INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check --no-build-isolation --no-deps
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 SCRIPTS := packaging/bin/* tests/lab/image/root/usr/local/bin/heartbeat
-BENCHMARKS := supervisor guard_latency guard_idle engine_overhead engine_log_flood
+BENCHMARKS := supervisor guard_latency guard_idle engine_overhead engine_log_flood observe
 
 .PHONY: help run test test-system test-groups test-engines soak-engines race bench lint docs deb kernels requirements clean
 .NOTPARALLEL:
@@ -31,7 +31,7 @@ test: .venv/dev.ready kernels ## the tests that need no guest
 	$(BIN)/pytest -q -n 4 --dist worksteal $(ARGS)
 
 test-system: .venv/dev.ready ## the package under real systemd and Docker, in QEMU guests
-	$(BIN)/pytest -v --durations 10 tests/system $(ARGS)
+	$(BIN)/pytest -v -n 2 --dist loadfile --durations 10 tests/system $(ARGS)
 
 test-groups: .venv/dev.ready ## a worker across two linked guests
 	$(BIN)/pytest -v tests/groups $(ARGS)

@@ -222,6 +222,22 @@ class Guest:
     def get(self, path, local):
         self._copy_files(f"{TARGET}:{path}", local)
 
+    def connect(self, path):
+        """A connection to a Unix socket of the guest. It costs the guest far less than a command."""
+        local = self.dir / f"forward-{os.path.basename(path)}"
+        if not local.exists():
+            forward = ["ssh", *self.ssh_options(), "-L", f"{local}:{path}", TARGET, "true"]
+            subprocess.run(forward, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            sock.connect(str(local))
+        except OSError:  # it ended with the last login
+            sock.close()
+            local.unlink(missing_ok=True)
+            raise
+        sock.settimeout(300)
+        return sock
+
     def ssh_options(self):
         if not self.pid:
             raise LabError(f"{self.name} is not running")

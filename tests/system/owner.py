@@ -5,6 +5,7 @@ import json
 import shlex
 from pathlib import Path
 
+from spark_agent.host.paths import SYSTEM
 from tests.lab.guest import wait_for
 
 SYSCTL = "/proc/sys/vm/compaction_proactiveness"
@@ -37,8 +38,17 @@ class Owner:
         assert done.returncode in (0, 1, 3) and done.stdout, done.stderr
         return json.loads(done.stdout)
 
+    def status(self):
+        """What `status --json` prints, but from the socket: the command takes seconds under emulation."""
+        try:
+            with self.guest.connect(SYSTEM.socket) as sock, sock.makefile() as replies:
+                sock.sendall(b'{"verb": "status"}\n')
+                return json.loads(replies.readline())["value"]
+        except (OSError, ValueError):
+            return self.ask("status")
+
     def worker(self, name):
-        return next(iter(self.ask(f"status {name}")["workers"]), {})
+        return next((worker for worker in self.status()["workers"] if worker["name"] == name), {})
 
     def until(self, name, state, **facts):
         """Wait for a worker to be so, and return it."""

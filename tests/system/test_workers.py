@@ -25,7 +25,7 @@ def box(owner):
 
 
 def pids(box):
-    return {worker["name"]: worker["pid"] for worker in box.ask("status")["workers"]}
+    return {worker["name"]: worker["pid"] for worker in box.status()["workers"]}
 
 
 def both_ready(box):
