@@ -71,24 +71,28 @@ class Victim:
         os.close(self._done)
 
 
+def look_at(paths, run_id):
+    """When the guard last measured this run, if it has."""
+    status = guard_files.read_status(paths)
+    return any(consumer.run_id == run_id for consumer in status.consumers) and status.at_monotonic_s
+
+
 def guard_lane(folder, trials):
     paths, meminfo, results = under(folder), StandIn(f"{folder}/meminfo", CALM_MIB, TOTAL_MIB), []
     with running_guard(paths, meminfo.path):
         be_punctual()
         victims = collections.deque(Victim() for _ in range(WORKERS - 1))
-        for trial in range(trials):
+        while len(results) < trials:
             victims.append(Victim())
             entries = tuple(Entry(str(v.pid), str(v.pid), "serving", v.pid) for v in victims)
             guard_files.write_roster(paths, Roster(workers=entries))
-            wait_for(
-                lambda run=entries[-1].run_id: (
-                    run in (c.run_id for c in guard_files.read_status(paths).consumers)
-                )
-            )
-            victim, rule = victims.popleft(), list(RULES)[trial % 2]
+            looked_at_s = wait_for(lambda newest=entries[-1]: look_at(paths, newest.run_id))
+            victim, rule = victims.popleft(), list(RULES)[len(results) % 2]
             victim.grow()
             time.sleep(random.uniform(0, 0.05))
-            results.append((rule, victim.time_ms(meminfo, *RULES[rule])))
+            # The stand-in falls only now. Had the guard looked since, it would see growth and fall apart.
+            if time.monotonic() - looked_at_s < 1.5:
+                results.append((rule, victim.time_ms(meminfo, *RULES[rule])))
             victim.end()
         for victim in victims:
             victim.end()

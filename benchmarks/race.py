@@ -23,9 +23,10 @@ WATCH_S = {
     "gpu-slow": 45,
     "gpu-fast": 35,
     "gpu-blind": 35,
-    "tight-load": 13,
+    "tight-load": 20,
     "tight-healthy": 10,
 }
+TIGHT_PCT = 4.3  # the load stops at 4, as it reads MemAvailable itself
 
 
 def outcome(result):
@@ -34,6 +35,8 @@ def outcome(result):
         return "no result", False
     is_healthy = result["scenario"].startswith("tight-")
     kills = [kill["who"] + (" by the kernel" if kill["by"] == "kernel" else "") for kill in result["kills"]]
+    if is_healthy and not kills and result["min_available_pct"] > TIGHT_PCT:
+        return "the load did not finish in time", False
     said = ", ".join(dict.fromkeys(kills)) or ("nobody" if is_healthy else "no kill in time")
     return said, said == ("nobody" if is_healthy else "culprit")
 
@@ -53,9 +56,10 @@ def print_tables(results, scenarios, guards):
     print(f"| Scenario | {' | '.join(guards)} |\n|{'---|' * (len(guards) + 1)}")
     for scenario in scenarios:
         print(f"| {scenario} | {' | '.join(cell(results[scenario, guard]) for guard in guards)} |")
-    print("\n| Scenario | Kill after | Least available | Longest stall | Other load on the host |")
-    print("|---|---|---|---|---|")
+    print("\n| Scenario | Fall | Kill after | Least available | Longest stall | Other load on the host |")
+    print("|---|---|---|---|---|---|")
     columns = {
+        "fall_pct_per_s": "%/s",
         "kill_s": " s",
         "min_available_pct": "%",
         "longest_stall_s": " s",

@@ -1,0 +1,141 @@
+"""The guard alone, where memory runs out for real. The supervisor is stopped: the guard must not need it."""
+
+import json
+
+import pytest
+
+from tests.lab.guest import wait_for
+
+GUARD = "spark-agent-guard"
+ROSTER = "/run/spark-agent/roster.json"
+GPU = "--device /dev/nvidia0"
+FAST = 400  # MiB a second; a tenth of the guest, as 12 GiB is of a Spark
+
+
+class Box:
+    def __init__(self, guest):
+        self.guest, self.run = guest, guest.run
+
+    def slots(self, name):
+        lines = self.run(
+            f"grep -a '^[0-9a-f]\\{{8\\}} {{' /run/spark-agent/guard/{name} || true"
+        ).splitlines()
+        return [json.loads(line[9:]) for line in lines]
+
+    def events(self, kind):
+        return [event for event in self.slots("events") if event["kind"] == kind]
+
+    def consumer(self, name):
+        consumers = (consumer for status in self.slots("status") for consumer in status["consumers"])
+        return next((consumer for consumer in consumers if consumer["name"].startswith(name)), {})
+
+    def roster(self, *workers, **settings):
+        self.guest.write(ROSTER, json.dumps({"version": 1, "settings": settings, "workers": workers}))
+
+    def container(self, name, arguments):
+        """Returns its cgroup, once the guard knows it by name."""
+        container_id = self.run(f"docker run -d --name {name} --network none {GPU} hog /hog {arguments}")
+        wait_for(lambda: "ready" in self.run(f"docker logs {name}"), f"{name} to be ready")
+        wait_for(lambda: self.consumer(name), f"the guard to see {name}")
+        return f"/system.slice/docker-{container_id}.scope"
+
+    def let_grow(self, cgroup):
+        self.run(f"kill -USR1 $(cat /sys/fs/cgroup{cgroup}/cgroup.procs)")
+
+    def is_frozen(self, cgroup):
+        return self.run(f"cat /sys/fs/cgroup{cgroup}/cgroup.freeze") == "1"
+
+    def only_kill(self):
+        wait_for(lambda: self.events("kill"), "a kill")
+        wait_for(
+            lambda: int(self.run("awk '/MemAvailable/ { print $2 }' /proc/meminfo")) > 400_000, "the memory"
+        )
+        (kill,) = self.events("kill")
+        return kill
+
+
+@pytest.fixture(scope="module")
+def staged(installed):
+    """With a healthy model that is bigger than any culprit, in GPU memory and in RSS."""
+    with installed.copy("test") as guest:
+        guest.run("systemctl stop spark-agent")
+        Box(guest).container("healthy", "-a 150 gpu 2400 0 0")
+        yield guest.save()
+
+
+@pytest.fixture
+def box(staged):
+    with staged.copy("test") as guest:
+        yield Box(guest)
+        assert "Out of memory" not in guest.run("dmesg")
+        assert guest.run("pgrep -c -f 'gpu 240[0] 0 0'") == "1"
+        assert "Traceback" not in guest.run(f"journalctl -u {GUARD}")
+
+
+def test_a_parallel_build_dies_whole_and_its_login_goes_on(box):
+    box.guest.write("/root/build.sh", "for job in 1 2 3 4; do hog anon 1 40 2000 & done; wait\n")
+    assert box.run("sh /root/build.sh >/dev/null 2>&1; echo still logged in, $?") == "still logged in, 137"
+    assert box.only_kill()["name"].startswith("sh")
+    assert not box.guest.succeeds("pgrep -f 'hog ano[n]'")
+
+
+def test_a_leaking_service_dies_and_the_journal_says_why(box):
+    box.run("systemd-run -q --unit leaky hog anon 1 60 3000")
+    assert box.only_kill()["name"] == "leaky"
+    wait_for(
+        lambda: "service leaky was killed: it grew" in box.run(f"journalctl -p err -u {GUARD}"), "the journal"
+    )
+
+
+def test_with_nvml_hung_and_the_disks_full_or_stalled_the_culprit_still_dies_alone(box):
+    cgroup = box.container("culprit", f"-w -a 40 -s 60 gpu 60 {FAST} 8000")
+    box.run("mount -o remount,size=$(df --output=used /run | tail -n 1 | tr -d ' ')k /run")
+    assert not box.guest.succeeds("head -c 1M /dev/zero >/run/filler")
+    box.run("fsfreeze -f / && echo Y >/sys/module/fakegpu/parameters/blind")
+    box.let_grow(cgroup)
+    assert box.only_kill()["name"] == "culprit"
+    box.run("fsfreeze -u / && mount -o remount,size=20% /run")
+
+
+def test_a_worker_that_reads_files_far_larger_than_its_limit_lives(box):
+    reader = "truncate -s 700M /var/weights; cat /var/weights >/dev/null; touch /run/read; exec sleep 999"
+    box.run(
+        [
+            "systemd-run",
+            "-q",
+            "--unit",
+            "reader",
+            "sh",
+            "-c",
+            f"until [ -e /run/go ]; do sleep 1; done; {reader}",
+        ]
+    )
+    cgroup = "/system.slice/reader.service"
+    box.roster(
+        {"name": "reader", "run_id": "1", "phase": "serving", "pid": 0, "cgroup": cgroup, "limit_mib": 64}
+    )
+    wait_for(lambda: box.consumer("reader").get("run_id"), "the guard to take the roster")
+    box.run("touch /run/go")
+    wait_for(lambda: box.guest.succeeds("test -e /run/read") or box.events("kill"), "the file to be read")
+    assert int(box.run(f"cat /sys/fs/cgroup{cgroup}/memory.current")) > 5 * 64 << 20
+    seen_s = box.slots("status")[0]["at_monotonic_s"]
+    wait_for(lambda: box.slots("status")[0]["at_monotonic_s"] > seen_s, "another look")
+    assert box.consumer("reader")["usage_mib"] < 64 and box.events("kill") == []
+
+
+def test_a_guard_killed_in_mid_pause_leaves_nothing_frozen_but_what_the_owner_paused(box):
+    owners = box.container("owners", "anon 8 0 0")
+    cgroup = box.container("load", "-w -a 8 gpu 10 100 500")
+    box.run("docker pause owners")
+    box.roster(fall_horizon_s=60)
+    # The guard is stopped where it stands, again and again, until that is with the load frozen.
+    script = f"""
+        guard=$(systemctl show -P MainPID {GUARD}) freeze=/sys/fs/cgroup{cgroup}/cgroup.freeze
+        sleep 1; kill -USR1 $(cat /sys/fs/cgroup{cgroup}/cgroup.procs)
+        until kill -STOP $guard; sleep 0.05; [ "$(cat $freeze)" = 1 ]; do kill -CONT $guard; sleep 0.05; done
+        rm {ROSTER}; kill -KILL $guard
+    """
+    box.run(script)
+    wait_for(lambda: "holding" in box.run("docker logs load"), "the load to go on to its end")
+    wait_for(lambda: not box.is_frozen(cgroup), "the thaw")
+    assert box.is_frozen(owners) and box.events("kill") == []
