@@ -10,6 +10,8 @@ from tests.harness import Agent  # noqa: E402
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ.pop("SPARK_AGENT_HOME", None)
+# Or each of the hundreds of processes that the tests start would compile the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture

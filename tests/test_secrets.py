@@ -67,11 +67,15 @@ def test_a_planted_secret_reaches_no_command_metric_alert_or_bundle(agent, tmp_p
         "metrics": urllib.request.urlopen(f"http://127.0.0.1:{metrics_port}/metrics").read().decode(),
         "alerts": json.dumps(receiver.messages),
         "the agent's log": agent.log(),
-        "the database": (agent.home / "state/state.db").read_bytes().decode("latin-1"),
+        "the incidents": json.dumps(agent.incidents()),
     }
 
     assert not [words for words in commands if not outputs[words] or "Usage:" in outputs[words]]
     for quoting in "logs qwen", f"explain {incident} --json", "spark-agent-bundle/logs/qwen.log":
         assert "cannot log in with [redacted]" in outputs[quoting]
     assert not [(where, s) for where, text in outputs.items() for s in (*SECRETS, TOKEN) if s in text]
+    # The database keeps the worker file as it was written, for rollback, and no other secret.
+    database = agent.home / "state/state.db"
+    assert database.stat().st_mode & 0o077 == 0
+    assert not [s for s in (IN_ENV_FILE, ONLY_IN_LOG, TOKEN) if s.encode() in database.read_bytes()]
     assert PROMPT in outputs["logs qwen"] and PROMPT not in "".join(bundled.values())

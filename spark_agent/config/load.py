@@ -88,6 +88,9 @@ def parse_worker(name: str, text: str, path: str, secrets: Mapping[str, str]) ->
     worker = completed(worker.model_copy(update={"engine": engine}), secrets)
     if worker.peers and (why := ranks.obstacle(worker.engine, worker.command, 1 + len(worker.peers))):
         raise BadInput(toml.problem(path, text, ["peers"], why))
+    if worker.peers and ranks.uses_ray(worker.command) and worker.follows_entrypoint:
+        fix = "Ray is started before the engine, so give the whole command, and no docker.keep_entrypoint"
+        raise BadInput(toml.problem(path, text, ["command"], fix))
     return WorkerFile(name, worker, text, secrets)
 
 

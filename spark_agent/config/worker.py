@@ -75,6 +75,11 @@ class Worker(Section):
     docker: Docker = Docker()
     watch: Watch | None = None
 
+    @property
+    def follows_entrypoint(self) -> bool:
+        """Whether the command is only arguments for the image's entrypoint."""
+        return self.docker.keep_entrypoint or not self.command or self.command[0].startswith("-")
+
     @field_validator("env")
     @classmethod
     def _usable_variables(cls, env: dict[str, str]) -> dict[str, str]:

@@ -126,7 +126,7 @@ def _react(life: Life, event: Event, now_s: float, rules: Rules) -> Step:
             return _go_on(life)
         case Refused(diagnosis) if state is State.WAITING:
             life, record = _count_failure(life, diagnosis, now_s, rules)
-            return _go_on(life)[0], (record,)
+            return _go_on(life)[0], (Do.LEAVE_QUEUE, record)
         case Happened.DEADLINE if state is State.BACKOFF:
             return _queue(life)
         case HostFault(diagnosis) if state is State.WAITING:

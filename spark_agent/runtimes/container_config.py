@@ -76,7 +76,7 @@ def container_config(
             "Sysctls": _pairs(docker.sysctls, "="),
         },
     }
-    if worker.command and (docker.keep_entrypoint or worker.command[0].startswith("-")):
+    if worker.command and worker.follows_entrypoint:
         config["Cmd"] = list(worker.command)
     elif worker.command:
         config |= {"Entrypoint": [worker.command[0]], "Cmd": list(worker.command[1:])}

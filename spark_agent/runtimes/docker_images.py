@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from http import HTTPStatus
 from pathlib import Path
 
 from aiodocker import DockerError
@@ -25,6 +26,8 @@ async def image_id(api: DockerApi, image: str) -> str | None:
     except DockerError as error:
         if error.status == NOT_FOUND:
             return None
+        if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise Unavailable(f"Docker, which says: {error.message}") from None
         raise CannotLaunch(
             f"Docker refuses the image: {error.message}", "Correct `image` in its file."
         ) from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import pwd
 import time
@@ -184,16 +185,20 @@ class WatchedRuntime:
         """The owner may have changed its flags since: the same engine in the same place is still it."""
         worker = self._worker
         engine = engines.ENGINES[worker.engine]
-        alike = (
-            seen
-            for seen in foreign.engines_among(pids)
-            if foreign.engine_of(seen.argv) == worker.engine
-            and (self._watch.container or engine.address(seen.argv, seen.environment)[1] == worker.port)
-        )
+        ports = worker.port, engine.address(worker.command, worker.env)[1]  # outside and inside its container
         # On the host any user could put up a look-alike, to have root read a file of their choice as its log.
         trusted = _uid_of(worker.user) if not self._watch.container else None
-        return [
-            seen for seen in foreign.running_as(worker.command, pids) or alike if trusted in (None, seen.uid)
+
+        def is_it(seen: Sighting) -> bool:
+            at_its_port = (
+                seen.argv == worker.command or engine.address(seen.argv, seen.environment)[1] in ports
+            )
+            return at_its_port and trusted in (None, seen.uid)
+
+        return list(filter(is_it, foreign.running_as(worker.command, pids))) or [
+            seen
+            for seen in foreign.engines_among(pids)
+            if foreign.engine_of(seen.argv) == engine.name and is_it(seen)
         ]
 
     async def fetch(self, file: WorkerFile, on_percent: Progress) -> None:
@@ -234,10 +239,14 @@ class WatchedRuntime:
 
     async def _run_owners_command(self, file: WorkerFile, run_id: str) -> Instance:
         """Like a worker on the host, so that what it leaves running outlives the agent."""
-        name = f"{file.name}.restart"
-        if last := await self._on_host.find(name):
-            await last.kill()
-            await last.clear()
+        for number in itertools.count(1):
+            name = f"{file.name}.restart{number}"
+            earlier = await self._on_host.find(name)
+            if earlier is None:
+                break
+            if not earlier.pids():  # else it has started more than this server, and that is not ours to end
+                await earlier.clear()
+                break
         worker = Worker(
             command=self._watch.restart,
             user=self._worker.user,

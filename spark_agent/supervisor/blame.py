@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import structlog
 
+from spark_agent.config.load import WorkerFile
 from spark_agent.host import systemd
 from spark_agent.model.causes import Cause, Diagnosis
 from spark_agent.model.events import End
@@ -33,12 +34,12 @@ async def blame(
     if kill:
         run.budget.distrust_this_run()
         return _guard_kill(services, run, kill), exit_code
-    return without_secrets(await monitor.post_mortem(exit_code, end.failure), run), exit_code
+    return without_secrets(await monitor.post_mortem(exit_code, end.failure), run.file), exit_code
 
 
-def without_secrets(diagnosis: Diagnosis, run: Run) -> Diagnosis:
-    """Replies and stack dumps reach a diagnosis without passing through the log."""
-    redact = redactor_for(run.file).redact
+def without_secrets(diagnosis: Diagnosis, file: WorkerFile) -> Diagnosis:
+    """Replies, stack dumps and a launch's errors reach a diagnosis without passing through the log."""
+    redact = redactor_for(file).redact
     evidence = tuple(map(redact, diagnosis.evidence))
     return replace(
         diagnosis, summary=redact(diagnosis.summary), evidence=evidence, remedy=redact(diagnosis.remedy)

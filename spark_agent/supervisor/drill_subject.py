@@ -13,7 +13,6 @@ _LIFETIME_S = 300
 
 
 def main(fault: str, port: int) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
     signal.alarm(_LIFETIME_S)
     with socket.create_server(("127.0.0.1", port), backlog=1024):

@@ -12,6 +12,7 @@ from spark_agent.host.files import keep_aside
 from spark_agent.model.errors import AgentError, BadInput
 from spark_agent.model.events import Order
 from spark_agent.model.states import AT_REST, ENDING, State
+from spark_agent.supervisor import run_record
 from spark_agent.supervisor.services import Services
 from spark_agent.supervisor.worker import Origin, Supervised
 
@@ -100,6 +101,11 @@ class Fleet:
         if self._only or not os.path.lexists(load.worker_path(self._paths, name)) or "/" in name:
             raise self._unknown(name)
         try:
+            if (record := run_record.load(self._paths, name)) and record.head:
+                path = load.worker_path(self._paths, name)
+                raise BadInput(
+                    f"{path}: {name} is a group of {record.head}, whose peers need no file; remove it"
+                )
             file = load.load_worker(self._paths, name)
         except BadInput as error:
             self.broken[name] = str(error)

@@ -38,7 +38,7 @@ class ForeignRun(WatchedRun):
 
     def _only_report(self, event: Event) -> None:
         if isinstance(event, Failed):
-            diagnosis = without_secrets(event.diagnosis, self.run)
+            diagnosis = without_secrets(event.diagnosis, self.run.file)
             if not self._reported:
                 incident_book.record(
                     self._services.store, self.run.name, diagnosis, _ONLY_REPORTS, log_tail=self.log_tail()
@@ -55,6 +55,10 @@ class ForeignRun(WatchedRun):
         self._monitoring.cancel()
         await asyncio.sleep(_LOOK_AGAIN_S)
         self._watch_afresh(was_ready=False)
+
+    @property
+    def creeps(self) -> bool:
+        return self._can_restart and super().creeps
 
     async def end(self, end: End) -> Ended:
         if not self._can_restart:

@@ -9,6 +9,7 @@ from spark_agent.host.boot import boot_id
 from spark_agent.model.causes import Cause, Diagnosis
 from spark_agent.model.guard_report import GuardEvent
 from spark_agent.model.health import RestartDue
+from spark_agent.model.states import State
 from spark_agent.supervisor import incident_book, memory_curve
 from spark_agent.supervisor.fleet import Fleet
 from spark_agent.supervisor.services import Services
@@ -24,7 +25,8 @@ class GuardEvents:
     def __init__(self, services: Services, fleet: Fleet) -> None:
         self._services, self._fleet = services, fleet
         self._seen_file = Path(services.paths.run, "runs", "guard-sequence")
-        self._restarts_due: dict[str, tuple[float, str]] = {}
+        self._forecasts: dict[str, str] = {}
+        self._creeping_since_s: dict[str, float] = {}
         try:
             boot, sequence = self._seen_file.read_text().split()
             self._seen = int(sequence) if boot == boot_id() else 0
@@ -48,7 +50,7 @@ class GuardEvents:
             rule=event.rule,
         )
         if event.kind == "restart-when-idle" and event.run_id:
-            self._restarts_due.setdefault(event.run_id, (time.monotonic(), event.message))
+            self._forecasts[event.name] = event.message
         elif event.kind == "kill" and not event.run_id:
             spawn(self._file_kill_of_another(event), "recording a kill")
         elif event.kind == "stuck":
@@ -69,22 +71,18 @@ class GuardEvents:
         )
 
     def _restart_idle_creepers(self) -> None:
-        running = {w.watched.run.record.run_id: w for w in self._fleet.workers.values() if w.watched}
-        status_s = self._services.guard.status.at_monotonic_s if self._services.guard.status else 0
-        for run_id, (asked_s, message) in list(self._restarts_due.items()):
-            worker = running.get(run_id)
-            # A long prefill looks like a creep, and gives its memory back.
-            consumer = self._services.guard.consumer(run_id)
-            if worker and worker.watched and consumer and (consumer.restart_wanted or status_s < asked_s):
-                idle, waited_s = worker.watched.monitor.idle, time.monotonic() - asked_s
-                if not consumer.restart_wanted or not (
-                    idle or (idle is None and waited_s > _IDLE_PATIENCE_S)
-                ):
-                    continue
-                worker.watched.run.budget.distrust_this_run()
-                diagnosis = Diagnosis(
-                    Cause.OUT_OF_MEMORY, message, (), "Lower its context or its parallel requests."
-                )
+        """Asked anew each time: a long prefill looks like a creep, and gives its memory back."""
+        now_s, since_s, self._creeping_since_s = time.monotonic(), self._creeping_since_s, {}
+        for worker in self._fleet.workers.values():
+            watched = worker.watched
+            if not (watched and watched.creeps and worker.life.state is State.READY):
+                continue
+            began_s = self._creeping_since_s[worker.name] = since_s.get(worker.name, now_s)
+            idle = watched.monitor.idle
+            if idle or (idle is None and now_s - began_s > _IDLE_PATIENCE_S):
+                watched.run.budget.distrust_this_run()
+                summary = self._forecasts.pop(worker.name, "its memory keeps growing towards the last floor")
+                remedy = "Lower its context or its parallel requests."
+                diagnosis = Diagnosis(Cause.OUT_OF_MEMORY, summary, (), remedy)
                 incident_book.record(self._services.store, worker.name, diagnosis, "restarted gracefully")
                 worker.dispatch(RestartDue("its memory keeps growing"))
-            del self._restarts_due[run_id]

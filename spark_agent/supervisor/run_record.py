@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -31,6 +32,13 @@ class RunRecord(BaseModel):
     launched: bool = False
     ready_monotonic_s: float | None = None
     asked_to_end: bool = False
+    # A group's start, which a full disk may have kept out of the database.
+    group: dict[str, Any] = {}
+
+    @property
+    def head(self) -> str | None:
+        """Whose rank it is, if it is one."""
+        return self.group.get("head")
 
     def save(self, paths: Paths) -> None:
         with contextlib.suppress(OSError):  # without it a run is still adopted, with its present file

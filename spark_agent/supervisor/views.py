@@ -72,7 +72,7 @@ def worker(services: Services, one: Supervised, config_error: str | None) -> Vie
 
 def rank(one: Rank) -> View:
     """The whole group, as its head last described it."""
-    described = {
+    described: View = {
         key: one.group[key]
         for key in ("state", "engine", "restarts", "last_cause", "ranks")
         if key in one.group

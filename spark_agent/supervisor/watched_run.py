@@ -128,6 +128,11 @@ class WatchedRun:
             self._watch_afresh(was_ready=run.record.ready_monotonic_s is not None)
         self.outdated = (worker, run.file.secrets) != (file.worker, file.secrets)
 
+    @property
+    def creeps(self) -> bool:
+        """The guard would like it restarted, before it has to kill it."""
+        return bool(self.run.consumer and self.run.consumer.restart_wanted)
+
     def log_tail(self) -> list[str]:
         return self._output.last(min(self._output.count - self._first_line, TAIL_LINES))
 

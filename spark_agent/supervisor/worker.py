@@ -11,6 +11,7 @@ import structlog
 
 from spark_agent.config.load import WorkerFile
 from spark_agent.config.worker import Worker
+from spark_agent.model.causes import Cause, Diagnosis
 from spark_agent.model.events import Action, Adopted, Do, End, Ended, Event, Happened, Order, Record
 from spark_agent.model.health import Failed, Suspect
 from spark_agent.model.states import AT_REST, State
@@ -18,6 +19,7 @@ from spark_agent.policy.lifecycle import Life, Rules, step
 from spark_agent.runtimes.base import CannotLaunch, Unavailable
 from spark_agent.store.incidents import Incident
 from spark_agent.supervisor import adoption, incident_book, last_good, narration
+from spark_agent.supervisor.blame import without_secrets
 from spark_agent.supervisor.launcher import Launcher
 from spark_agent.supervisor.output import Output
 from spark_agent.supervisor.services import Services
@@ -26,6 +28,7 @@ from spark_agent.supervisor.tasks import spawn
 from spark_agent.supervisor.watched_run import WatchedRun
 
 log = structlog.get_logger()
+_AFTER_A_BUG_S = 30
 
 
 class Origin(Enum):
@@ -197,22 +200,34 @@ class Supervised:
             self.launcher.nothing_runs(self.file)
         return bool(found)
 
-    async def _stop_any_run(self) -> None:
+    async def _stop_any_run(self) -> bool:
         """At rest it should have none. But a watched server that its owner has started by hand is theirs."""
         if self.file.worker.watch:
             self.looked = True
-        else:
-            await self._adopt()
+            return False
+        return await self._adopt()
 
     async def _queue(self, gate: StartGate) -> None:
-        while not await self._adopt():
-            if self.cannot_start:
-                gate.wait_for(self.cannot_start)
-            elif await gate.prepare(self.launcher.check):
-                if self.origin is Origin.DRILL:
-                    self.dispatch(Happened.ADMITTED)
-                return
+        while True:
+            try:
+                if await self._adopt_or_prepare(gate):
+                    return
+            except Exception:  # a worker that kept its place in the queue would hold up all others
+                log.exception(f"internal error while preparing {self.name}", worker=self.name, kind="bug")
+                gate.wait_for("another try, after an internal error")
+                await asyncio.sleep(_AFTER_A_BUG_S)
             await asyncio.sleep(RETRY_S)
+
+    async def _adopt_or_prepare(self, gate: StartGate) -> bool:
+        if await self._adopt():
+            return True
+        if self.cannot_start:
+            gate.wait_for(self.cannot_start)
+            return False
+        prepared = await gate.prepare(self.launcher.check)
+        if prepared and self.origin is Origin.DRILL:
+            self.dispatch(Happened.ADMITTED)
+        return prepared
 
     async def _launch(self, image_id: str | None) -> None:
         self._leave_queue()
@@ -224,9 +239,14 @@ class Supervised:
             log.warning(f"{self.name} was not started; waiting for {error}", worker=self.name, kind="waiting")
             await asyncio.sleep(RETRY_S)
             self.dispatch(Happened.CALLED_OFF)
+        except Exception:  # it must not stay `starting`, with nobody watching
+            log.exception(f"internal error while starting {self.name}", worker=self.name, kind="bug")
+            self.dispatch(Failed(Diagnosis(Cause.UNKNOWN, "an internal error of the agent ended its launch")))
 
     async def _end(self, end: End, launching: asyncio.Task[None] | None) -> None:
         if launching and not launching.done():  # half a launch cannot be stopped
+            if self.file.worker.watch:  # but the owner's own command is theirs, and may take half an hour
+                launching.cancel()
             await asyncio.wait([launching])
         ended = await self.watched.end(end) if self.watched else Ended(end.failure)
         if self._persists:
@@ -236,11 +256,13 @@ class Supervised:
     async def _drain(self) -> None:
         if self.watched:
             await self.watched.drain(await_memory=not self.closing)
+        elif self.life.goal is State.STOPPED and await self._stop_any_run():
+            return  # a launch whose answer was lost had taken effect
         self.watched = None
         self.dispatch(Happened.DRAINED)
 
     def _record(self, record: Record) -> None:
-        diagnosis, watched = record.diagnosis, self.watched
+        diagnosis, watched = without_secrets(record.diagnosis, self.file), self.watched
         if self.life.goal is State.HELD and not self.life.held_for_host:
             diagnosis = replace(
                 diagnosis, remedy=f"{diagnosis.remedy} Then: spark-agent start {self.name}".strip()

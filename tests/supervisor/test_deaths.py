@@ -75,6 +75,7 @@ def test_start_that_the_guard_kills_is_held_if_it_has_never_been_ready(agent, tm
     ("keys", "named"),
     [
         ({"command": ["no-such-program"]}, "no-such-program"),
+        ({"command": ["serve --api-key s3cr3t-value"]}, "serve --api-key [redacted]"),
         ({"command": ["true"], "workdir": "/no/such/folder"}, "/no/such/folder"),
         ({"command": ["true"], "user": "no-such-user"}, "no-such-user"),
     ],

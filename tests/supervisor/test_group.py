@@ -57,10 +57,14 @@ def test_group_outlives_either_agent_and_a_lost_peer_costs_no_retry(agent, peer)
     running = pids(agent.start())
     for node in agent, peer:
         node.stop(signal.SIGKILL)
+        (node.home / "state/state.db").unlink()  # as if a full disk had kept the start's number out of it
         node.start()
         peer.await_worker("big", pid=running[1])
         assert pids(agent, restarts=0) == running
 
+    peer.write_puppet("big")
+    assert "whose peers need no file" in peer.call("reload")["errors"][0]
+    (peer.workers / "big.toml").unlink()
     peer.close()  # as in a power cut: its processes and its run folder are gone
     for record in peer.home.glob("run/runs/big.*"):
         record.unlink()

@@ -95,5 +95,7 @@ def test_invariants(history):
         if life.failures > before.failures:
             assert sum(isinstance(action, Record) for action in actions) == 1
             assert life.goal in AT_REST or life.deadline_s is not None
+        if before.state is State.WAITING and life.state is not State.WAITING:
+            assert {Do.LAUNCH, Do.LEAVE_QUEUE} & {*actions}  # or its place would hold up others
         assert life.state is not State.BACKOFF or life.deadline_s is not None
         assert life.state not in AT_REST or not has_memory

@@ -6,10 +6,13 @@ import os
 import shlex
 import subprocess
 
+import psutil
 import pytest
 
+from spark_agent.config.load import parse_worker
 from spark_agent.host.ports import port_is_taken
-from tests.harness import PUPPET, free_port, is_alive, tell, wait_for
+from spark_agent.runtimes.watched import WatchedRuntime
+from tests.harness import PUPPET, free_port, is_alive, tell, toml, wait_for
 
 
 @pytest.fixture
@@ -52,6 +55,19 @@ def test_watched_process_comes_back_by_its_owners_command_and_outlives_the_watch
     agent.cli("remove", "theirs")
     agent.stop()
     assert is_alive(second)
+
+
+def test_neighbour_on_another_port_is_not_taken_for_the_watched_server(server):
+    pid, port, _ = server
+    command = psutil.Process(pid).cmdline()
+
+    def finds(argv, port):
+        text = toml({"engine": "generic", "command": argv, "port": port}) + "[watch]"
+        runtime = WatchedRuntime(None, None, parse_worker("theirs", text, "", {}).worker)
+        return [seen.pid for seen in runtime._sightings([pid])]
+
+    assert finds(command, port) == [pid]
+    assert finds(command[:-2], port + 1) == []
 
 
 def test_server_that_its_owner_starts_after_a_stop_is_left_alone(agent, server):

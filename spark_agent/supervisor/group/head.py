@@ -18,6 +18,7 @@ from spark_agent.model.group import Facts, Order, Slot, Stage
 from spark_agent.policy import fabric, group
 from spark_agent.policy.ranks import Place, meeting_port
 from spark_agent.runtimes.base import CannotLaunch, Unavailable
+from spark_agent.supervisor import run_record
 from spark_agent.supervisor.group import node
 from spark_agent.supervisor.group.channel import NoAnswer
 from spark_agent.supervisor.group.member import Member
@@ -36,9 +37,10 @@ class Head:
     ) -> None:
         self._services, self.name, self.peers = services, name, peers
         self.node = socket.gethostname() if socket.gethostname() not in peers else "the head"
-        saved = services.store.get("groups", name) or {}
+        record = run_record.load(services.paths, name)
+        saved = (record and record.group) or services.store.get("groups", name) or {}
         self.number: int = saved.get("number", 0)
-        self._addresses: dict[str, str] = saved.get("addresses", {})
+        self.addresses: dict[str, str] = saved.get("addresses", {})
         # None until it is known whether rank 0 has outlived the last supervisor.
         self._stop: bool | None = None
         self._grace_s = 0.0
@@ -144,7 +146,7 @@ class Head:
         # The order stays `stop` for the old number until the new one is on disk.
         self._services.store.put("groups", self.name, {"number": number, "addresses": wiring.addresses})
         await self._services.store.flush()
-        self.number, self._addresses = number, wiring.addresses
+        self.number, self.addresses = number, wiring.addresses
         names, head_address = [self.node, *self.peers], wiring.addresses[self.node]
         port = file.worker.master_port or meeting_port(number)
         places = {
@@ -183,7 +185,7 @@ class Head:
             await self._bell.wait(1)
 
     async def _host_answers(self, member: Member) -> bool:
-        answers, _ = await node.knock(self._addresses.get(member.name, ""), meeting_port(self.number))
+        answers, _ = await node.knock(self.addresses.get(member.name, ""), meeting_port(self.number))
         return answers or not member.is_silent or self.serving  # it may have spoken meanwhile
 
 

@@ -34,6 +34,7 @@ class LedRun(WatchedRun):
         super().__init__(services, file, record, instance, output, report)
         self._head = head
         self._loss: Diagnosis | None = None
+        self.run.note(group={"number": head.number, "addresses": head.addresses})
         head.resume(serving=record.ready_monotonic_s is not None)
         self._watchers.append(spawn(self._await_loss(), f"watching the peers of {file.name}"))
 
@@ -60,6 +61,10 @@ class LedRun(WatchedRun):
         return verdict.judge(
             head, None if by_a_peer else Failure(head.node, 0, at_s, own.diagnosis, was_frozen), lost
         )
+
+    @property
+    def creeps(self) -> bool:
+        return super().creeps or any(member.report.creeps for member in self._head.members)
 
     def log_tail(self) -> list[str]:
         return verdict.all_logs(self._head, super().log_tail())

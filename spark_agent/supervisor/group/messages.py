@@ -48,6 +48,7 @@ class Report(BaseModel):
     slot: Slot = Slot()
     pid: int | None = None
     memory_mib: int | None = None
+    creeps: bool = False
     ended: bool = True  # its processes are gone, and what follows is final
     failure: Diagnosis | None = None
     failure_age_s: float = 0

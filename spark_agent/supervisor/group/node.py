@@ -7,6 +7,8 @@ import os
 import pwd
 from dataclasses import replace
 
+from aiodocker import DockerError
+
 from spark_agent.config.load import WorkerFile
 from spark_agent.config.mounts import host_path
 from spark_agent.engines.arguments import option, words
@@ -14,6 +16,7 @@ from spark_agent.host.boot import boot_id
 from spark_agent.model.fabric import Link
 from spark_agent.model.group import Facts
 from spark_agent.policy.ranks import Place, rank_command
+from spark_agent.runtimes.base import Unavailable
 from spark_agent.selftest import driver
 from spark_agent.supervisor.services import Services
 
@@ -56,8 +59,11 @@ def _links() -> tuple[Link, ...]:
 
 async def _content_of(services: Services, image_id: str) -> str:
     """Docker's two image stores give the same image different ids."""
-    async with services.runtimes.docker.api() as docker:
-        image = await docker.images.inspect(image_id)
+    try:
+        async with services.runtimes.docker.api() as docker:
+            image = await docker.images.inspect(image_id)
+    except DockerError as error:  # rebuilt and pruned while the group waited
+        raise Unavailable(f"its image: {error.message}") from None
     content = image["RootFS"].get("Layers"), (image.get("Config") or {}).get("Env") or []
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
 

@@ -45,7 +45,8 @@ def _without_port(file: WorkerFile) -> WorkerFile:
 class Rank:
     def __init__(self, services: Services, name: str) -> None:
         self._services, self.name = services, name
-        saved = services.store.get(TOPIC, name) or {}
+        record = run_record.load(services.paths, name)
+        saved = (record and record.group) or services.store.get(TOPIC, name) or {}
         self.head: str = saved.get("head", "")
         self.place = _PLACE.validate_python(saved["place"]) if saved.get("place") else None
         self.slot = Slot(saved.get("number", 0))
@@ -57,7 +58,7 @@ class Rank:
         self._final: dict[str, Any] = {}
         self._failed_at_s = 0.0
         self._end: asyncio.Future[End] = asyncio.get_running_loop().create_future()
-        if record := run_record.load(services.paths, name):
+        if record:
             self._live(self._adopt(rank_file(name, Spec(text=record.text, secrets={}))))
 
     @property
@@ -75,10 +76,7 @@ class Rank:
                 self._finish(End(ask.grace_s))
             elif self.slot.number != before.number:
                 self._final, self.place = {}, ask.launch.place if ask.launch else None
-                place = _PLACE.dump_python(self.place) if self.place else None
-                self._services.store.put(
-                    TOPIC, self.name, {"head": self.head, "number": self.slot.number, "place": place}
-                )
+                self._services.store.put(TOPIC, self.name, self._note())
                 if duty is group.Duty.LAUNCH:
                     self._live(self._launch(ask.launch))
                 # What it reports now must still hold after a power cut.
@@ -87,6 +85,10 @@ class Rank:
         if is_wanted and ask.serving and self.watched and not self.watched.run.record.ready_monotonic_s:
             self.watched.became_ready()
             self._services.changed()
+
+    def _note(self) -> dict[str, Any]:
+        place = _PLACE.dump_python(self.place) if self.place else None
+        return {"head": self.head, "number": self.slot.number, "place": place}
 
     def stop(self, grace_s: float) -> None:
         self._finish(End(grace_s))
@@ -98,6 +100,7 @@ class Rank:
         report = Report(slot=self.slot, pid=run.instance.pid if run else None, ended=ended, **self._final)
         report.stamp = f"{self.slot.number} {self.slot.stage} {report.pid} {ended}"
         report.memory_mib = consumer.usage_mib if consumer else None
+        report.creeps = bool(self.watched and self.watched.creeps)
         report.failure_age_s = time.monotonic() - self._failed_at_s
         return report
 
@@ -129,7 +132,7 @@ class Rank:
             if self.watched:
                 await self._see_it_through(self.watched)
         except CannotLaunch as error:
-            self._final = {"failure": error.diagnosis}
+            self._final = {"failure": error.diagnosis}  # the head masks its secrets
         except BadInput as error:
             self._final = {"failure": Diagnosis(Cause.BAD_CONFIG, str(error), restart_helps=False)}
         except Unavailable as error:
@@ -154,6 +157,7 @@ class Rank:
             self._services, file, launched_as, image_id, has_file=False
         )
         self.watched = WatchedRun(self._services, file, record, instance, self.output, self._on_event)
+        self.watched.run.note(group=self._note())
         self.watched.keep_caches(keeper)
 
     async def _adopt(self, file: WorkerFile) -> None:

@@ -13,6 +13,7 @@ from spark_agent.model.errors import AgentError
 from spark_agent.model.group import Facts, Stage
 from spark_agent.policy.lifecycle import FAILED_GRACE_S
 from spark_agent.runtimes.base import CannotLaunch, Unavailable
+from spark_agent.supervisor import run_record
 from spark_agent.supervisor.budget import Budget
 from spark_agent.supervisor.group import node
 from spark_agent.supervisor.group.messages import LONG_POLL_S, PROTOCOL, Ask, Report
@@ -33,7 +34,8 @@ class Ranks:
         self._fetches: dict[str, asyncio.Task[str | None]] = {}
 
     def begin(self) -> None:
-        names = (name for name in self._services.store.keys(TOPIC) if not self._is_own(name))
+        running = (record.name for record in run_record.load_all(self._services.paths) if record.head)
+        names = (name for name in {*self._services.store.keys(TOPIC), *running} if not self._is_own(name))
         self.by_name = {name: Rank(self._services, name) for name in names}
 
     def occupant(self) -> str | None:
