@@ -54,12 +54,14 @@ def test_a_starting_worker_that_drives_swap_up_is_killed(owner):
 def test_an_unmanaged_container_that_restarts_always_does_not_loop(owner):
     owner.run("docker run -d --name looper --restart always --device /dev/nvidia0 hog /hog gpu 10 200 8000")
 
-    def incidents():
-        return [incident for incident in owner.incidents() if "looper" in incident["summary"]]
+    def remedies():
+        return " ".join(incident["remedy"] for incident in owner.incidents() if not incident["worker"])
 
-    assert "--restart=always" in wait_for(incidents, "the kill to be filed")[-1]["remedy"]
-    facts = "{{.HostConfig.RestartPolicy.Name}} {{.State.Status}}"
-    assert owner.run(f"docker inspect -f '{facts}' looper") == "no exited"
+    # Docker may revive it, and the guard kill it again, before Docker has heard the supervisor.
+    wait_for(lambda: "--restart=always" in remedies(), "the kill to be filed", interval_s=3)
+    facts = "docker inspect -f '{{.HostConfig.RestartPolicy.Name}} {{.State.Status}}' looper"
+    wait_for(lambda: owner.run(facts) == "no exited", "it to stay down", interval_s=3)
+    assert int(owner.run("docker inspect -f '{{.RestartCount}}' looper")) <= 2
 
 
 def test_caches_are_dropped_before_a_large_load_and_while_it_fills_them(owner):
