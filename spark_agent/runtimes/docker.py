@@ -1,5 +1,6 @@
 """Workers as labelled containers."""
 
+import asyncio
 import contextlib
 import hashlib
 import re
@@ -21,6 +22,7 @@ from spark_agent.runtimes.docker_api import NOT_FOUND, DockerApi
 from spark_agent.runtimes.docker_log import follow_log
 from spark_agent.runtimes.preparation import prepared
 
+_UPDATE_TRIES = 15
 # Docker's words for mistakes in the worker file. Anything else may pass.
 _BAD_CONFIG = re.compile(
     r"(?i)executable file not found|no such file or directory|permission denied|invalid|unable to find user"
@@ -157,16 +159,23 @@ class DockerRuntime:
             remedy = "See: journalctl -u docker" if may_pass else "Correct its file."
             raise CannotLaunch(summary, remedy, restart_helps=may_pass) from None
 
-    async def end_restart_policy(self, container_id: str) -> str | None:
-        """Stop somebody else's container for good. Returns the policy that it had, if it had one."""
-        with contextlib.suppress(Unavailable, DockerError):
-            async with self.api() as docker:
-                container = docker.containers.container(container_id)
-                policy = str((await container.show())["HostConfig"]["RestartPolicy"]["Name"])
-                if policy not in ("", "no"):
+    async def end_restart_policy(self, container_id: str) -> tuple[str | None, bool]:
+        """Stop somebody else's container for good. Returns its old policy, and whether that is off."""
+        policy = None
+        for _ in range(_UPDATE_TRIES):  # Docker refuses an update while it reaps the killed process
+            try:
+                async with self.api() as docker:
+                    container = docker.containers.container(container_id)
+                    policy = policy or str((await container.show())["HostConfig"]["RestartPolicy"]["Name"])
+                    if policy in ("", "no"):
+                        return None, True
                     # aiodocker has no method for this route.
                     update = {"RestartPolicy": {"Name": "no"}}
                     await docker._query_json(f"containers/{container_id}/update", "POST", data=update)
                     await container.stop(t=0)  # it may have been revived already
-                    return policy
-        return None
+                    return policy, True
+            except (Unavailable, DockerError) as error:
+                if isinstance(error, DockerError) and error.status == NOT_FOUND:
+                    return None, True
+            await asyncio.sleep(1)
+        return policy, False

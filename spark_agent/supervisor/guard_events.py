@@ -61,7 +61,12 @@ class GuardEvents:
     async def _file_kill_of_another(self, event: GuardEvent) -> None:
         remedy = "Give it less memory, or name it in guard.protect if it must never be killed."
         docker, outcome = self._services.runtimes.docker, ""
-        if event.container_id and (policy := await docker.end_restart_policy(event.container_id)):
+        policy, is_off = (
+            await docker.end_restart_policy(event.container_id) if event.container_id else (None, True)
+        )
+        if not is_off:
+            remedy += f" Docker may revive it, unless: docker update --restart=no {event.container_id[:12]}"
+        elif policy:
             outcome = "its restart policy is now off, so that it does not loop"
             remedy += f" To undo that: docker update --restart={policy} {event.container_id[:12]}"
         diagnosis = Diagnosis(Cause.GUARD_KILL, event.message, (), remedy)
