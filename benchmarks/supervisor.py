@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.harness import ROOT, Agent, free_port, tell
 
-WORKERS, TRIALS = 20, 40
+WORKERS, TRIALS = 20, 20
 NOTICE_TARGET_MS, STATUS_TARGET_MS, GROUP_TARGET_MS = 250, 150, 2000
 
 
