@@ -110,7 +110,8 @@ def test_alerts_that_waited_at_the_power_cut_arrive_with_the_news_of_it(rebooted
 
     wait_for(lambda: "without a shutdown" in told(), "the alerts", 600, interval_s=3)
     assert told().count("incident 2)") == told().count("failing is held") == 1
-    assert "t0ken" not in rebooted.run("journalctl -o export | cat -v")
+    # The agent's entries only: the receiver logs the path that it was asked for.
+    assert "t0ken" not in rebooted.run("journalctl -u 'spark-*' -o export | cat -v")
 
 
 @pytest.mark.usefixtures("cut_unix_s")
