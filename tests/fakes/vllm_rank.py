@@ -1,6 +1,7 @@
 """vLLM's ranks, as far as a supervisor can tell: they meet at the master port, and each token needs them all.
 
-As with NCCL, a rank whose partner has gone says nothing and hangs. SIGUSR1 makes a rank raise and stay up.
+As with NCCL, a rank whose partner has gone says nothing and hangs. SIGUSR1 makes a rank log a fatal
+line and stay up, and SIGUSR2 an error that only rank 0's death shows to have been fatal.
 """
 
 import argparse
@@ -10,6 +11,8 @@ import sys
 import time
 
 from vllm import Vllm
+
+RAISED = "(Worker_PP1 pid=9) ERROR 12-25 05:23:51 [multiproc_executor.py:1047] WorkerProc hit an exception."
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 for flag in "--nnodes", "--node-rank", "--master-port":
@@ -48,6 +51,7 @@ def serve_as_rank():
     signal.signal(
         signal.SIGUSR1, lambda *_: print("(Worker pid=9) ERROR CUDA error: an illegal memory access")
     )
+    signal.signal(signal.SIGUSR2, lambda *_: print(RAISED))
     print(f"world_size={place.nnodes} rank={place.node_rank}")
     while (head := socket.socket()).connect_ex(master):
         head.close()

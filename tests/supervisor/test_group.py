@@ -38,7 +38,13 @@ def test_group_starts_fails_and_stops_as_one(agent, peer):
     os.kill(second[0], signal.SIGKILL)
     third = pids(agent, restarts=2, last_cause="engine-death")
 
-    on_peer, on_head = agent.incidents()
+    os.kill(third[1], signal.SIGUSR2)
+    wait_for(lambda: "hit an exception" in peer.call("logs", name="big")[-1])
+    os.kill(third[0], signal.SIGKILL)
+    third += pids(agent, restarts=3)
+
+    on_peer, on_head, caused_by_peer = agent.incidents()
+    assert caused_by_peer["summary"].startswith("rank 1 on spark2 failed first")
     assert on_peer["summary"].startswith("rank 1 on spark2 failed first")
     assert on_head["summary"].startswith("rank 0 on ")
     for incident in on_peer, on_head:

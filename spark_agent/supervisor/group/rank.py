@@ -31,6 +31,7 @@ log = structlog.get_logger()
 TOPIC = "ranks"
 _PLACE = TypeAdapter(Place)
 _LOOK_S = 2
+_RELATED_S = 30
 
 
 def rank_file(name: str, spec: Spec) -> WorkerFile:
@@ -184,6 +185,9 @@ class Rank:
             end = await self._end
         finally:
             lookout.cancel()
+        # A rank that raises stays up, and rank 0 then dies of something that looks unrelated.
+        if not end.died and time.monotonic() - watched.monitor.erred_at_s < _RELATED_S:
+            end, self._failed_at_s = replace(end, died=True), watched.monitor.erred_at_s
         was_frozen = watched.run.is_stopped()
         failure = (await watched.end(end)).diagnosis
         if was_frozen and not failure:

@@ -69,7 +69,7 @@ class LogWatch:
         self._work = Phrases((text, kind) for kind, texts in kinds for text in texts)
         self._kept: collections.deque[tuple[float, str]] = collections.deque(maxlen=_KEPT_LINES)
         self._after_death: list[str] = []
-        self._well_s = -math.inf
+        self._well_s = self.erred_at_s = -math.inf
 
     def feed(self, lines: list[str]) -> None:
         lines = [line[:LONGEST_LINE] for line in lines]
@@ -113,6 +113,7 @@ class LogWatch:
             self._news.refusal = hit
         else:
             self._news.error = hit
+            self.erred_at_s = time.monotonic()
 
     def _follow_start(self, lines: list[str]) -> None:
         phases = {found.row: found.meaning for found in self._phases.find(lines)}

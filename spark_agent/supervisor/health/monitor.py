@@ -72,6 +72,11 @@ class Monitor:
         self._run.over = True
 
     @property
+    def erred_at_s(self) -> float:
+        """When it last logged an error that proves no death by itself."""
+        return self._run.log.erred_at_s
+
+    @property
     def idle(self) -> bool | None:
         return self._serving.idle if self._serving else None
 
