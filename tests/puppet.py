@@ -1,7 +1,8 @@
-"""A worker that takes orders, one line to a connection: exit CODE, say TEXT, take MIB, fork, env NAME."""
+"""A worker that takes an order a connection: exit CODE, say TEXT, take MIB, map PATH, fork, env NAME."""
 
 import argparse
 import contextlib
+import mmap
 import os
 import signal
 import socket
@@ -50,6 +51,12 @@ with socket.create_server(("127.0.0.1", args.port)) as server:
                 print(value)
             elif order == "take":
                 held.append(b"x" * (int(value) << 20))
+            elif order == "map":
+                held.append(
+                    mmap.mmap(
+                        os.open(value, os.O_RDONLY), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ
+                    )
+                )
             elif order == "fork":
                 answer = fork_stray(server, connection)
             elif order == "env":

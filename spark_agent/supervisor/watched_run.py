@@ -180,7 +180,8 @@ async def launch_worker(
     )
     instance = await launch(services, launched_as, record)
     runtime = services.runtimes.of(worker).name
-    log.info(f"{file.name} is starting ({runtime}, pid {instance.pid})", worker=file.name, kind="starting")
+    how = f"{runtime}, pid {instance.pid}" if instance.pid else runtime  # it may have exited already
+    log.info(f"{file.name} is starting ({how})", worker=file.name, kind="starting")
     return record, instance, keeper
 
 

@@ -4,7 +4,8 @@ import socket
 
 import pytest
 
-from tests.harness import PUPPET, free_port, is_alive, tell
+from spark_agent.host.meminfo import read_meminfo
+from tests.harness import PUPPET, free_port, is_alive, tell, wait_for
 
 
 def test_worker_that_exits_zero_is_restarted_with_its_log_saved_and_no_leftover(agent):
@@ -93,6 +94,20 @@ def test_another_server_on_the_port_is_not_taken_for_the_worker(agent):
         worker = agent.start().await_worker("model", "held", last_cause="bad-config")
     assert f"port {port} is in use" in worker["last_incident"]["summary"]
     assert f"pid {os.getpid()}" in worker["last_incident"]["summary"]
+
+
+def test_restart_waits_for_memory_that_outlives_the_worker(agent):
+    """Shared memory stands in for the GPU's."""
+    port, size_mib = agent.write_puppet("model"), read_meminfo().total_mib // 20
+    agent.start().await_worker("model")
+    with open(os.memfd_create("weights"), "wb") as weights:
+        os.posix_fallocate(weights.fileno(), 0, size_mib << 20)
+        tell(port, f"map /proc/{os.getpid()}/fd/{weights.fileno()}")
+        wait_for(lambda: (agent.worker("model")["memory_mib"] or 0) >= size_mib)
+        tell(port, "exit 0")
+        wait_for(lambda: "of its memory is not back yet" in agent.worker("model")["detail"])
+        assert agent.worker("model")["state"] == "draining"
+    agent.await_worker("model", restarts=1, seconds=240)
 
 
 def test_stop_kills_at_the_deadline_is_no_incident_and_outlasts_the_agent(agent):
