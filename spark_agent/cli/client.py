@@ -1,7 +1,10 @@
 """The API's client: one JSON line out, JSON lines back. Kept light, because `status` must be quick."""
 
+import contextlib
 import json
+import os
 import socket
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,16 +12,22 @@ from spark_agent.host.paths import for_client
 from spark_agent.host.sockets import short_address
 from spark_agent.model.errors import AgentError, BadInput, NoAgent
 
+_QUEUE_PATIENCE_S = 5
+
 
 def stream(verb: str, timeout_s: float | None = None, **arguments: object) -> Iterator[Any]:
     paths = for_client()
     how = "spark-agent run" if paths.confined else "sudo systemctl start spark-agent"
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(timeout_s)
+        # With Python's own timeout, `connect` would fail at once where the agent's queue is full.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _QUEUE_PATIENCE_S, 0))
+        path = paths.owner_socket if os.access(paths.owner_socket, os.W_OK) else paths.socket
         try:
-            with short_address(paths.socket) as address:
+            with short_address(path) as address:
                 connection.connect(address)
-            connection.sendall(json.dumps({"verb": verb, **arguments}).encode() + b"\n")
+            connection.settimeout(timeout_s)
+            with contextlib.suppress(BrokenPipeError):  # it has answered already, with a refusal
+                connection.sendall(json.dumps({"verb": verb, **arguments}).encode() + b"\n")
         except OSError as error:
             raise NoAgent(f"No agent at {paths.socket} ({error.strerror}). Start it: {how}") from None
         with connection.makefile("rb") as replies:

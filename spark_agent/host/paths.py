@@ -31,6 +31,11 @@ class Paths(NamedTuple):
     def socket(self) -> str:
         return f"{self.run}/api.sock"
 
+    @property
+    def owner_socket(self) -> str:
+        """The same API, with a queue that no other user can fill."""
+        return f"{self.run}/owner.sock"
+
 
 SYSTEM = Paths("/etc/spark-agent", "/var/lib/spark-agent", "/run/spark-agent")
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
 from aiohttp import web
@@ -9,6 +10,8 @@ from aiohttp import web
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Idle connections must not use up the descriptors that the workers need.
 MOST_CONNECTIONS = 32
+# Any local user can ask. Scrapes in a tight loop get a fifth of the supervisor's time at most.
+_REST_PER_BUSY_S = 4
 
 
 class MetricsServer:
@@ -17,11 +20,14 @@ class MetricsServer:
         self._scrape = scrape
         unheard = logging.Logger("metrics")  # a stranger's malformed request is no news
         unheard.addHandler(logging.NullHandler())
-        self._http = web.Server(self._answer, logger=unheard, access_log=None)
+        self._http = web.Server(self._answer, logger=unheard, access_log=None, handler_cancellation=True)
         self._listener: asyncio.Server | None = None
+        self._turn, self._rested_at_s = asyncio.Lock(), 0.0
 
     async def listen(self, host: str, port: int) -> None:
-        self._listener = await asyncio.get_running_loop().create_server(self._connection, host, port)
+        self._listener = await asyncio.get_running_loop().create_server(
+            self._connection, host, port, backlog=MOST_CONNECTIONS
+        )
 
     def close(self) -> None:
         if self._listener:
@@ -35,6 +41,14 @@ class MetricsServer:
         return self._http()
 
     async def _answer(self, request: web.BaseRequest) -> web.Response:
+        async with self._turn:
+            await asyncio.sleep(self._rested_at_s - time.monotonic())
+            began_s = time.monotonic()
+            response = self._response(request)
+            self._rested_at_s = time.monotonic() + max(0.01, (time.monotonic() - began_s) * _REST_PER_BUSY_S)
+            return response
+
+    def _response(self, request: web.BaseRequest) -> web.Response:
         if request.method not in ("GET", "HEAD") or request.path.rstrip("/") != "/metrics":
             return web.Response(status=404, text="spark-agent serves GET /metrics, and nothing else.\n")
         if (page := self._scrape()) is None:

@@ -1,11 +1,10 @@
-"""Opening the SQLite file: its schema, its migrations, and what happens when it is damaged."""
+"""Opening one SQLite file: its schema, its migrations, and whether it is damaged."""
 
-import contextlib
+import json
 import os
 import sqlite3
 from pathlib import Path
 
-from spark_agent.host.files import keep_aside
 from spark_agent.model.errors import AgentError
 
 # Entry N takes the format from version N to N + 1. Released entries never change.
@@ -14,6 +13,9 @@ MIGRATIONS = (
     CREATE TABLE notes (topic TEXT, key TEXT, value TEXT NOT NULL, PRIMARY KEY (topic, key)) WITHOUT ROWID;
     CREATE TABLE incidents (id INTEGER PRIMARY KEY, worker TEXT, facts TEXT NOT NULL, details TEXT NOT NULL);
     """,
+)
+_EVERY_TEXT = (
+    "SELECT topic || key, value, '0' FROM notes UNION ALL SELECT worker, facts, details FROM incidents"
 )
 
 
@@ -28,6 +30,9 @@ def open_database(path: str) -> sqlite3.Connection:
         if (verdict := connection.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
             raise sqlite3.DatabaseError(verdict)
         migrate(connection, path)
+        for _, *texts in connection.execute(_EVERY_TEXT):  # SQLite checks its structure, not what it holds
+            for text in texts:
+                json.loads(text)
     except BaseException:
         connection.close()
         raise
@@ -37,16 +42,20 @@ def open_database(path: str) -> sqlite3.Connection:
 def migrate(connection: sqlite3.Connection, path: str) -> None:
     version = connection.execute("PRAGMA user_version").fetchone()[0]
     if version > len(MIGRATIONS):
-        raise AgentError(f"{path} is of format {version}, from a later release. Upgrade, or move it aside.")
+        raise AgentError(
+            f"{path} is of format {version}, from a later release. Upgrade, or move it and its spare aside."
+        )
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
         connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
 
 
-def set_aside(path: str) -> str:
-    aside = keep_aside(path, "damaged") or ""
-    with contextlib.suppress(FileNotFoundError):
-        os.rename(f"{path}-journal", f"{aside}-journal")
-    return aside
+def is_damage(error: Exception) -> bool:
+    """As opposed to a disk that is full, read-only or failing, which no other file would cure."""
+    if isinstance(error, sqlite3.OperationalError):
+        # A missing table, text that is not UTF-8 (which has no code), or a file that is gone.
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
+        return code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_READONLY_DBMOVED)
+    return isinstance(error, sqlite3.DatabaseError | ValueError | TypeError)
 
 
 def open_to_read(state_folder: str) -> sqlite3.Connection:

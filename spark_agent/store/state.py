@@ -6,19 +6,21 @@ Notes are read from RAM, and all disk work is done by one thread, so a stalled o
 import asyncio
 import json
 import sqlite3
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import structlog
 
 from spark_agent.store import incidents
-from spark_agent.store.database import database_path, migrate, open_database, set_aside
+from spark_agent.store.database import database_path
 from spark_agent.store.incidents import Incident
+from spark_agent.store.twins import FAILURES, Twins, Work, has_content
 
 log = structlog.get_logger()
 T = TypeVar("T")
+Place = tuple[str, str]  # topic and key
 _MOST_UNSAVED_INCIDENTS = 100
 
 
@@ -26,31 +28,27 @@ class Store:
     def __init__(self, state_folder: str) -> None:
         self.problem: str | None = None
         self._path = database_path(state_folder)
-        self._connection = self._open()
-        rows = self._connection.execute("SELECT topic, key, value FROM notes")
-        self._notes: dict[tuple[str, str], str] = {(topic, key): value for topic, key, value in rows}
-        self._last_id: int = self._connection.execute("SELECT max(id) FROM incidents").fetchone()[0] or 0
+        self._notes: dict[Place, str] = {}
+        self._last_id = 0
         self._thread = ThreadPoolExecutor(1, "store")
-        # The thread's own. What a full disk refuses stays here, and goes with the next write.
-        self._unsaved_notes: dict[tuple[str, str], str | None] = {}
+        self._retrying: Future[None] | None = None
+        # The thread's own. What a full disk refuses stays here until it is written.
+        self._unsaved_notes: dict[Place, str | None] = {}
         self._unsaved_incidents: list[Incident] = []
-
-    def _open(self) -> sqlite3.Connection:
+        self._files: Twins | None = Twins(self._path, lambda db: _write_notes(db, dict(self._notes)))
         try:
-            return open_database(self._path)
-        except (OSError, sqlite3.OperationalError) as error:
-            log.error(f"{self._path} cannot be opened ({error}); nothing will be saved", kind="store")
-            self.problem = f"{self._path} cannot be opened ({error}); mend the disk, then restart the agent"
-            connection = sqlite3.connect(":memory:", check_same_thread=False)
-            migrate(connection, self._path)
-            self._path = ""
-            return connection
-        except sqlite3.DatabaseError as error:
-            aside = set_aside(self._path)
-            log.error(
-                f"{self._path} is damaged ({error}). It is kept as {aside}; a new one begins", kind="store"
-            )
-            return open_database(self._path)
+            self._files.read(self._load)
+        except FAILURES as error:
+            if has_content(self._path):  # what could not be read must not be written over later
+                self._files = None
+                self._complain(
+                    f"cannot be opened ({error}), so nothing is saved; mend that, then restart the agent"
+                )
+
+    def _load(self, connection: sqlite3.Connection) -> None:
+        rows = connection.execute("SELECT topic, key, value FROM notes")
+        self._notes = {(topic, key): value for topic, key, value in rows}
+        self._last_id = connection.execute("SELECT max(id) FROM incidents").fetchone()[0] or 0
 
     def get(self, topic: str, key: str) -> Any:
         return json.loads(self._notes.get((topic, key), "null"))
@@ -79,32 +77,73 @@ class Store:
         self._thread.submit(self._save, {}, [incident])
         return incident
 
-    async def read(self, query: Callable[[sqlite3.Connection], T]) -> T:
-        return await asyncio.wrap_future(self._thread.submit(query, self._connection))
+    async def latest_incidents(self, worker: str | None, count: int) -> list[Incident]:
+        """Newest first, without details."""
+
+        def look() -> list[Incident]:
+            unsaved = [
+                incidents.facts_of(i) for i in self._unsaved_incidents if worker in (None, i["worker"])
+            ]
+            return [*reversed(unsaved), *(self._read(lambda db: incidents.latest(db, worker, count)) or ())]
+
+        return (await self._in_thread(look))[:count]
+
+    async def incident(self, number: int | None) -> Incident | None:
+        """With no number, the newest."""
+
+        def look() -> Incident | None:
+            unsaved = [i for i in self._unsaved_incidents if number in (None, i["id"])]
+            return unsaved[-1] if unsaved else self._read(lambda db: incidents.whole(db, number))
+
+        return await self._in_thread(look)
 
     async def flush(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._save, {}, []))
+        await self._in_thread(lambda: self._save({}, []))
 
-    def _save(self, notes: dict[tuple[str, str], str | None], new_incidents: list[Incident]) -> None:
+    def retry(self) -> None:
+        """Write what the disk has refused, if it will take it now."""
+        if self.problem and (not self._retrying or self._retrying.done()):
+            self._retrying = self._thread.submit(self._save, {}, [])
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(work))
+
+    def _read(self, query: Work[T]) -> T | None:
+        try:
+            return self._files.read(query) if self._files else None
+        except FAILURES as error:
+            self._complain(f"cannot be read ({error})")
+            return None
+
+    def _save(self, notes: dict[Place, str | None], new_incidents: list[Incident]) -> None:
         self._unsaved_notes |= notes
         self._unsaved_incidents = (self._unsaved_incidents + new_incidents)[-_MOST_UNSAVED_INCIDENTS:]
-        try:
-            with self._connection as connection:
-                for place, text in self._unsaved_notes.items():
-                    if text is None:
-                        connection.execute("DELETE FROM notes WHERE topic = ? AND key = ?", place)
-                    else:
-                        connection.execute("INSERT OR REPLACE INTO notes VALUES (?, ?, ?)", (*place, text))
-                for incident in self._unsaved_incidents:
-                    incidents.insert(connection, incident)
-        except sqlite3.Error as error:
-            if not self.problem:
-                self.problem = f"{self._path} cannot be written ({error}); holds and incidents await the disk"
-                log.error(self.problem, kind="store")
+        if not self._files:
             return
-        self._unsaved_notes, self._unsaved_incidents = {}, []
-        if self._path:
-            self.problem = None
+        try:
+            self._files.write(self._write_unsaved)
+        except FAILURES as error:
+            self._complain(f"cannot be written ({error}); holds and incidents await the disk")
+        else:
+            self._unsaved_notes, self._unsaved_incidents, self.problem = {}, [], None
+
+    def _write_unsaved(self, connection: sqlite3.Connection) -> None:
+        _write_notes(connection, self._unsaved_notes)
+        for incident in self._unsaved_incidents:
+            incidents.insert(connection, incident)
+
+    def _complain(self, what: str) -> None:
+        if not self.problem:
+            self.problem = f"{self._path} {what}"
+            log.error(self.problem, kind="store")
+
+
+def _write_notes(connection: sqlite3.Connection, notes: Mapping[Place, str | None]) -> None:
+    for place, text in notes.items():
+        if text is None:
+            connection.execute("DELETE FROM notes WHERE topic = ? AND key = ?", place)
+        else:
+            connection.execute("INSERT OR REPLACE INTO notes VALUES (?, ?, ?)", (*place, text))
 
 
 @dataclass(frozen=True)

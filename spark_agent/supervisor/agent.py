@@ -78,6 +78,7 @@ class Supervisor:
         self._settle()
 
     def tick(self) -> None:
+        self.services.store.retry()
         self.services.guard.refresh()
         for run in self.services.runs.values():
             run.tick()

@@ -7,6 +7,7 @@ import os
 import pwd
 import socket
 import struct
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from enum import Enum, auto
@@ -17,6 +18,7 @@ import structlog
 from spark_agent.host import peer_account
 from spark_agent.host.sockets import short_address
 from spark_agent.model.errors import AgentError, BadInput
+from spark_agent.supervisor.tasks import spawn
 
 log = structlog.get_logger()
 
@@ -29,38 +31,83 @@ class Caller(Enum):
 
 Answer = Callable[[dict[str, Any], Caller], AsyncGenerator[Any, None]]
 
-_LONGEST_REQUEST_BYTES = 2**20
+_LONGEST_REQUEST_BYTES = {Caller.OWNER: 2**20, Caller.HEAD: 2**20, Caller.OTHER: 4096}
 _REQUEST_DEADLINE_S = 10
+# What ordinary users may take of the supervisor's descriptors and time.
 _CONNECTIONS_PER_USER = 32
+_CONNECTIONS_OF_ALL_USERS = 256
+_GAP_BETWEEN_A_USERS_REQUESTS_S = 0.02
+_BUSY = (
+    json.dumps({"error": "Too many connections to the agent. Close some.", "exit_code": 1}).encode() + b"\n"
+)
 
 
 class Api:
     def __init__(self, answer: Answer) -> None:
         self._answer = answer
-        self._open: Counter[int] = Counter()
+        self._open: Counter[int] = Counter()  # of ordinary users, by uid
+        self._next_turn_s: dict[int, float] = {}
 
-    async def listen(self, path: str) -> asyncio.Server:
+    def listen(self, path: str, mode: int) -> None:
+        """Until the loop's tasks are cancelled."""
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
         listener = socket.socket(socket.AF_UNIX)
         with short_address(path) as address:
             listener.bind(address)
-        os.chmod(path, 0o666)
-        return await asyncio.start_unix_server(self._serve, sock=listener, limit=_LONGEST_REQUEST_BYTES)
+        os.chmod(path, mode)
+        listener.listen()
+        listener.setblocking(False)
+        spawn(self._accept(listener), "the API")
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        _, uid, _ = struct.unpack("iII", credentials)
-        caller = _caller(uid)
-        self._open[uid] += 1
+    async def _accept(self, listener: socket.socket) -> None:
+        """One connection a turn of the loop: asyncio's own server takes a hundred, and sets each up in full."""
+        with listener:
+            while True:
+                try:
+                    connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+                except OSError:  # out of descriptors or memory
+                    await asyncio.sleep(1)
+                else:
+                    self._admit(connection)
+                    await asyncio.sleep(0)
+
+    def _admit(self, connection: socket.socket) -> None:
+        _, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if uid in (0, os.geteuid()):
+            spawn(self._serve(connection, Caller.OWNER), "the API")
+        elif self._open[uid] < _CONNECTIONS_PER_USER and (
+            self._open.total() < _CONNECTIONS_OF_ALL_USERS or _is_head(uid)
+        ):
+            self._open[uid] += 1
+            spawn(self._serve_user(connection, uid), "the API")
+        else:
+            with connection, contextlib.suppress(OSError):
+                connection.send(_BUSY)
+
+    async def _serve_user(self, connection: socket.socket, uid: int) -> None:
+        caller, now_s = Caller.HEAD if _is_head(uid) else Caller.OTHER, time.monotonic()
+        turn_s = max(now_s, self._next_turn_s.get(uid, 0))
+        self._next_turn_s = {user: at_s for user, at_s in self._next_turn_s.items() if at_s > now_s}
+        if caller is Caller.OTHER:
+            self._next_turn_s[uid] = turn_s + _GAP_BETWEEN_A_USERS_REQUESTS_S
         try:
-            if caller is Caller.OWNER or self._open[uid] <= _CONNECTIONS_PER_USER:
-                await self._converse(reader, writer, caller)
-        except (OSError, asyncio.CancelledError):
-            pass  # the client has left, or the agent is leaving
+            await asyncio.sleep(turn_s - now_s)
+            await self._serve(connection, caller)
         finally:
-            self._open[uid] -= 1
+            self._open -= Counter([uid])
+
+    async def _serve(self, connection: socket.socket, caller: Caller) -> None:
+        reader, writer = await asyncio.open_unix_connection(
+            sock=connection, limit=_LONGEST_REQUEST_BYTES[caller]
+        )
+        try:
+            await self._converse(reader, writer, caller)
+            # Or a client that never reads would keep its descriptor, uncounted.
             writer.close()
+            await writer.wait_closed()
+        except (OSError, asyncio.CancelledError):  # the client has left, or the agent is leaving
+            writer.transport.abort()
 
     async def _converse(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, caller: Caller
@@ -90,13 +137,11 @@ class Api:
                 hang_up.cancel()
 
 
-def _caller(uid: int) -> Caller:
-    if uid in (0, os.geteuid()):
-        return Caller.OWNER
-    with contextlib.suppress(KeyError):
-        if pwd.getpwnam(peer_account.ACCOUNT).pw_uid == uid:
-            return Caller.HEAD
-    return Caller.OTHER
+def _is_head(uid: int) -> bool:
+    try:
+        return pwd.getpwnam(peer_account.ACCOUNT).pw_uid == uid
+    except KeyError:
+        return False
 
 
 async def _cancel_at_end(reader: asyncio.StreamReader, task: asyncio.Task[Any] | None) -> None:
@@ -112,5 +157,5 @@ async def _read_request(reader: asyncio.StreamReader) -> dict[str, Any]:
     except (ValueError, RecursionError, TimeoutError):
         request = None
     if not isinstance(request, dict):
-        raise BadInput("A request is one line of JSON, an object of at most 1 MiB.")
+        raise BadInput("A request is one line of JSON, an object of at most 1 MiB (4 KiB without root).")
     return request

@@ -62,7 +62,9 @@ async def serve(
     spawn(_keep_time(agent, systemd), "keeping time")
     if child:  # so that a first `status` does not find it missing
         await poll(lambda: agent.services.guard.status, _GUARD_START_S)
-    server = await Api(functools.partial(verbs.answer, agent)).listen(paths.socket)
+    api = Api(functools.partial(verbs.answer, agent))
+    api.listen(paths.owner_socket, 0o600)
+    api.listen(paths.socket, 0o666)
     systemd.notify("READY=1")
     on_ready()
     await leaving.wait()
@@ -70,9 +72,9 @@ async def serve(
     await agent.end(impatient)
     left = ", ".join(agent.services.runs)
     log.info(f"spark-agent has stopped{f'; still running: {left}' if left else ''}", kind="agent-stop")
-    server.close()
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(paths.socket)
+    for path in paths.socket, paths.owner_socket:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
     others = asyncio.all_tasks() - {asyncio.current_task()}
     for task in others:
         task.cancel()

@@ -11,7 +11,6 @@ from pydantic import BaseModel, Field, ValidationError
 from spark_agent.model.errors import AgentError, BadInput
 from spark_agent.model.events import Order
 from spark_agent.model.states import AT_REST, SERVING
-from spark_agent.store import incidents
 from spark_agent.supervisor import drill, last_good, views
 from spark_agent.supervisor.agent import Supervisor
 from spark_agent.supervisor.api import Caller
@@ -105,13 +104,11 @@ async def _logs(agent: Supervisor, request: Request) -> Replies:
 
 
 async def _incidents(agent: Supervisor, request: Request) -> Replies:
-    yield await agent.services.store.read(
-        lambda db: incidents.latest(db, request.name or None, request.count)
-    )
+    yield await agent.services.store.latest_incidents(request.name or None, request.count)
 
 
 async def _incident(agent: Supervisor, request: Request) -> Replies:
-    incident = await agent.services.store.read(lambda db: incidents.whole(db, request.id))
+    incident = await agent.services.store.incident(request.id)
     if not incident:
         raise BadInput(
             "There are no incidents." if request.id is None else f"There is no incident {request.id}."

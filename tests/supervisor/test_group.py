@@ -63,7 +63,8 @@ def test_group_outlives_either_agent_and_a_lost_peer_costs_no_retry(agent, peer)
     running = pids(agent.start())
     for node in agent, peer:
         node.stop(signal.SIGKILL)
-        (node.home / "state/state.db").unlink()  # as if a full disk had kept the start's number out of it
+        for path in node.home.glob("state/state.db*"):
+            path.unlink()  # as if a full disk had kept the start's number out of it
         node.start()
         peer.await_worker("big", pid=running[1])
         assert pids(agent, restarts=0) == running
