@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from spark_agent.cli.client import call
+from spark_agent.cli.completion import worker_names
 from spark_agent.cli.output import json_option, say, say_json
 from spark_agent.config.load import load_worker
 from spark_agent.config.worker import Worker
@@ -18,7 +19,7 @@ from spark_agent.supervisor.health.timing import Contestant, Load, race
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@click.argument("names", nargs=-1, required=True, metavar="NAME...", shell_complete=worker_names)
 @click.option(
     "--requests", type=click.IntRange(1, 1000), default=3, help="Requests in a row, by each client."
 )

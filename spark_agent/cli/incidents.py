@@ -5,13 +5,14 @@ from typing import Any
 import click
 
 from spark_agent.cli import client
+from spark_agent.cli.completion import worker_names
 from spark_agent.cli.output import json_option, say, say_json
 from spark_agent.host.paths import for_client
 from spark_agent.model.errors import NoAgent
 
 
 @click.command("incidents")
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=worker_names)
 @click.option("-n", "--count", type=click.IntRange(1, 1000), default=20, show_default=True, help="How many.")
 @json_option
 def command(name: str | None, count: int, as_json: bool) -> None:

@@ -1,13 +1,14 @@
 import click
 
 from spark_agent.cli import client
+from spark_agent.cli.completion import worker_names
 from spark_agent.cli.following import no_wait_option, timeout_option, until_ready
 from spark_agent.cli.output import json_option, say, say_json
 
 
 def starting_command(verb: str, description: str) -> click.Command:
     @click.command(verb, help=description)
-    @click.argument("name")
+    @click.argument("name", shell_complete=worker_names)
     @no_wait_option
     @timeout_option
     @click.option(

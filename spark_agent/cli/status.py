@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from spark_agent.cli import client, screen
+from spark_agent.cli.completion import worker_names
 from spark_agent.cli.output import json_option, say_json
 from spark_agent.host import compaction, guard_files, overview
 from spark_agent.host.paths import Paths, for_client
@@ -15,7 +16,7 @@ _PATIENCE_S = 5
 
 
 @click.command("status")
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=worker_names)
 @json_option
 def command(name: str | None, as_json: bool) -> None:
     """Show the workers, memory, the guard, compaction and the self-test."""

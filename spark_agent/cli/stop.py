@@ -1,12 +1,13 @@
 import click
 
 from spark_agent.cli import client
+from spark_agent.cli.completion import worker_names
 from spark_agent.cli.following import follow, no_wait_option, timeout_option
 from spark_agent.cli.output import json_option, say, say_json
 
 
 @click.command("stop")
-@click.argument("name")
+@click.argument("name", shell_complete=worker_names)
 @no_wait_option
 @timeout_option
 @json_option

@@ -1,11 +1,12 @@
 import click
 
+from spark_agent.cli.completion import worker_names
 from spark_agent.cli.following import timeout_option, until_ready
 from spark_agent.cli.output import json_option
 
 
 @click.command("wait")
-@click.argument("name")
+@click.argument("name", shell_complete=worker_names)
 @timeout_option
 @json_option
 def command(name: str, timeout_s: float | None, as_json: bool) -> None:

@@ -59,9 +59,9 @@ def command(
         "Something else starts this server; the agent watches it.", found.keys, {"": found.env}
     )
     load.parse_worker(name, text, path, found.secrets)
-    save(paths, name, text, found.secrets, replace=False)
-    if secrets_in([*found.keys["command"], restart or ""], {}):
-        os.chmod(path, 0o600)
+    # Only root could read a process's environment so far, and no rule knows every secret's name.
+    is_private = found.env or secrets_in([*found.keys["command"], restart or ""], {})
+    save(paths, name, text, found.secrets, replace=False, mode=0o600 if is_private else 0o644)
     if as_json:
         say_json({"name": name, "pid": seen.pid, "file": path, "on_failure": found.on_failure})
     else:

@@ -126,7 +126,9 @@ def _open_to_all(file: WorkerFile, secrets: str) -> Iterator[str]:
         # Of the engines, only vLLM listens everywhere unless it is told not to.
         is_open = re.sub(r"(?<!:):\d+$", "", host) in _ALL_INTERFACES if host else worker.engine == "vllm"
         close = "make it listen on 127.0.0.1"
-    has_key = engine.api_key(worker.command, file.environment) or has_flag(worker.command, "--api-key-file")
+    has_key = engine.api_key(worker.command, file.environment) or engine.api_key_file(
+        worker.command, file.environment
+    )
     if is_open and not has_key:
         key = f"put {engine.key_variable} in {secrets}, or " if engine.key_variable else ""
         yield f"port: it serves all interfaces with no API key, so the whole network may use it; {key}{close}"

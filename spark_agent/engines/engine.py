@@ -55,6 +55,10 @@ class Engine(Protocol):
     def api_key(self, argv: Sequence[str], env: Mapping[str, str]) -> str | None:
         return option(argv, env, "--api-key") or env.get(self.key_variable or "") or None
 
+    def api_key_file(self, argv: Sequence[str], env: Mapping[str, str]) -> str | None:
+        """The path of a file with a key on each line."""
+        return None
+
     def kinds(self, argv: Sequence[str]) -> tuple[Kind, ...]:
         """What to ask it for, the likeliest first."""
         return tuple(Kind)

@@ -1,9 +1,7 @@
 """llama-server. Its main loop answers /metrics and /slots, so an idle freeze shows without a probe."""
 
-import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from spark_agent.engines.arguments import has_flag, option, port_number, reachable
 from spark_agent.engines.engine import Engine, Marks
@@ -43,13 +41,11 @@ class LlamaCpp(Engine):
         return (reachable(None), None) if host.endswith(".sock") else (reachable(host), port)
 
     def api_key(self, argv: Sequence[str], env: Mapping[str, str]) -> str | None:
-        if keys := super().api_key(argv, env):
-            return keys.split(",")[0]
-        path = Path(option(argv, env, "--api-key-file") or "")
-        with contextlib.suppress(OSError, ValueError):  # in a container, the file is out of our sight
-            if path.is_file():
-                return next((key for key in path.read_text().splitlines() if key and key[0] != "#"), None)
-        return None
+        keys = super().api_key(argv, env)
+        return keys and keys.split(",")[0]
+
+    def api_key_file(self, argv: Sequence[str], env: Mapping[str, str]) -> str | None:
+        return option(argv, env, "--api-key-file")
 
     def kinds(self, argv: Sequence[str]) -> tuple[Kind, ...]:
         if has_flag(argv, "--rerank", "--reranking"):

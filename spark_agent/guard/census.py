@@ -47,13 +47,18 @@ class Census:
         for group in self.groups:
             if group.entry or (is_vital_turn if group.is_vital else is_everyones_turn):
                 self._measure(group)
+            if group.is_vital_only_by_name and self._usage_mib(group) > limits.largest_way_in_mib:
+                group.is_vital = group.is_vital_only_by_name = False
         self.gpu.update(memory.at_s, hidden_mib, limits.noise_mib)
         self.candidates = [
             self._candidate(group, usage_mib, in_flight(group))
             for group in self.groups
-            if (usage_mib := group.host_mib + self.gpu.usage_mib(group)) >= limits.noise_mib or group.entry
+            if (usage_mib := self._usage_mib(group)) >= limits.noise_mib or group.entry
         ]
         return self.candidates
+
+    def _usage_mib(self, group: Group) -> float:
+        return group.host_mib + self.gpu.usage_mib(group)
 
     def _measure(self, group: Group) -> None:
         if group.cgroup:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from spark_agent.host import cgroups, processes
 from spark_agent.model.roster import Entry
-from spark_agent.policy.grouping import Process, begins_a_tree, is_vital, unit_of
+from spark_agent.policy.grouping import Process, begins_a_tree, is_a_users_own, is_vital, unit_of
 
 _SETTLES_S = 3.0  # a new process may yet exec, call setsid or be moved to its cgroup
 
@@ -19,6 +19,7 @@ class Group:
         self.entry: Entry | None = None
         self.container_id = ""
         self.is_vital = False
+        self.is_vital_only_by_name = False  # a user's tmux, or whatever a user has named so
         self.aliases: tuple[str, ...] = ()  # further names by which the owner may protect it
         self.plan_mib: int | None = None
         self.host_mib = 0.0  # usage without the GPU's
@@ -126,7 +127,11 @@ class Groups:
             group.inherited_mib[process.pid] = min(map(processes.read_private_mib, pair))
         if len(group.members) == 1 and not group.container_id and not group.entry:
             is_named_vital = is_vital(group.name if group.cgroup else process.program)
-            group.is_vital = process.pid == 1 or is_named_vital or processes.is_oom_immune(process.pid)
+            is_immune = process.pid == 1 or processes.is_oom_immune(process.pid)
+            group.is_vital = is_immune or is_named_vital
+            group.is_vital_only_by_name = (
+                is_named_vital and not is_immune and not group.cgroup and processes.is_a_users(process.pid)
+            )
 
     def _worker_of(self, process: Process, cgroup: str) -> Group | None:
         for entry in self._entries:
@@ -155,7 +160,7 @@ class Groups:
             return None
         is_container = unit.kind == "container"
         group = self._at(unit.cgroup, unit.kind, unit.name[:12] if is_container else unit.name, unit.cgroup)
-        group.container_id = unit.name if is_container else ""
+        group.container_id = unit.name if is_container and not is_a_users_own(cgroup) else ""
         return group
 
     def _tree_of(self, process: Process, cgroup: str) -> Group:

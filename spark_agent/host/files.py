@@ -26,6 +26,13 @@ def replace_file(path: str, data: bytes, *, mode: int = 0o644, durable: bool = F
             os.close(folder)
 
 
+def remove_partial_files(folder: str) -> None:
+    """Those of a writer that was killed. Only for a folder in which nobody is writing now."""
+    for name in os.listdir(folder):
+        if name.endswith(".partial"):
+            os.unlink(f"{folder}/{name}")
+
+
 def keep_aside(path: str, why: str) -> str | None:
     """Rename a file instead of deleting it, never over another. Returns its new name, if it existed."""
     if not os.path.lexists(path):

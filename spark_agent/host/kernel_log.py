@@ -7,8 +7,10 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_XID = re.compile(r"NVRM: Xid \([^)]*\): (\d+),(?: pid=(\d+))?")
-_OOM_KILL = re.compile(r"[Oo]ut of memory.*: Killed process (\d+)")
+# The kernel quotes names that users choose, of cgroups, files and processes. So each pattern begins with
+# its line, and with more than the 15 characters of a process's name, which can begin a line too.
+_XID = re.compile(r"NVRM: Xid \(PCI:[^)]*\): (\d+),(?: pid=(\d+))?")
+_OOM_KILL = re.compile(r"(?:Memory cgroup o|O)ut of memory(?: \(\w+\))?: Killed process (\d+)")
 _RECORD = re.compile(r"^\d+,\d+,(\d+),[^;]*;(.*)", re.MULTILINE)
 _LONGEST_RECORD = 8192
 
@@ -20,9 +22,9 @@ class KernelEvent(NamedTuple):
 
 
 def parse_event(line: str) -> KernelEvent | None:
-    if match := _XID.search(line):
+    if match := _XID.match(line):
         return KernelEvent(line, int(match[2]) if match[2] else None, int(match[1]))
-    if match := _OOM_KILL.search(line):
+    if match := _OOM_KILL.match(line):
         return KernelEvent(line, int(match[1]), None)
     return None
 

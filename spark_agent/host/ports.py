@@ -1,9 +1,13 @@
 """Who listens on a TCP port."""
 
+import contextlib
 import errno
 import socket
+from collections.abc import Iterable
 
 import psutil
+
+_LISTENING = "0A"
 
 
 def port_is_taken(host: str, port: int) -> bool:
@@ -26,3 +30,22 @@ def port_holder(port: int) -> str:
     except psutil.Error:
         pass
     return "another program"
+
+
+def listening_users(port: int) -> set[int]:
+    users = set()
+    for table in "tcp", "tcp6":
+        with contextlib.suppress(OSError), open(f"/proc/net/{table}") as rows:
+            for _, address, _, state, _, _, _, uid, *_ in map(str.split, rows):
+                if state == _LISTENING and address.endswith(f":{port:04X}"):
+                    users.add(int(uid))
+    return users
+
+
+def user_ids(pids: Iterable[int]) -> set[int]:
+    """Those whom a socket of these processes can belong to."""
+    users: set[int] = set()
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            users.update(psutil.Process(pid).uids())
+    return users

@@ -10,6 +10,7 @@ from spark_agent.policy.grouping import Process
 
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PF_FORKNOEXEC, _PF_KTHREAD = 0x40, 0x200000
+_FIRST_USER_ID = 1000
 _MOST_DESCRIPTORS = 256  # a program opens the GPU early, so it is among the first
 
 
@@ -76,6 +77,14 @@ def is_oom_immune(pid: int) -> bool:
     try:
         return int(read_small(f"/proc/{pid}/oom_score_adj")) == -1000
     except (OSError, ValueError):
+        return False
+
+
+def is_a_users(pid: int) -> bool:
+    """As opposed to root's or a system account's."""
+    try:
+        return int(read_small(f"/proc/{pid}/status").partition(b"\nUid:")[2].split()[0]) >= _FIRST_USER_ID
+    except (OSError, ValueError, IndexError):
         return False
 
 

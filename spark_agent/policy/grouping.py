@@ -49,6 +49,11 @@ def unit_of(cgroup: str) -> Unit | None:
     return None
 
 
+def is_a_users_own(cgroup: str) -> bool:
+    """There a user names the cgroups, and can borrow the id of somebody else's container."""
+    return cgroup.startswith("/user.slice/")
+
+
 def begins_a_tree(process: Process, parent: Process) -> bool:
     """A tree is a job: a command with all it started, but never the shell, terminal or login above it."""
     if (

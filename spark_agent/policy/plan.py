@@ -13,6 +13,7 @@ _FIXED_CACHE_FLAGS = ("--kv-cache-memory-bytes", "--kv-cache-memory", "--num-gpu
 _WEIGHT_FLAGS = ("-m", "--model", "-md", "--model-draft", "--mmproj", "--mtp")
 _GGUF_ENGINES = ("ds4", "ds4-server", "ds4-serve", "llama-server", "llama-cli")
 _SHELLS = ("sh", "bash", "dash", "zsh", "ash")
+_SCRIPT_FLAG = re.compile(r"-[abd-z]*c[a-z]*")
 _FIRST_SHARD = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 _MOST_SHARDS = 512
 
@@ -45,9 +46,10 @@ def plan_of(argv: Sequence[str], total_mib: int, file_mib: FileSize) -> Plan | N
 def _words(argv: Sequence[str]) -> list[str]:
     """With the script of each `sh -c` split in its place."""
     words: list[str] = []
+    has_shell = False
     for word in argv:
-        after_c = bool(words) and re.fullmatch(r"-[a-z]*c[a-z]*", words[-1])
-        if after_c and any(earlier.rpartition("/")[2] in _SHELLS for earlier in words):
+        has_shell = has_shell or word.rpartition("/")[2] in _SHELLS
+        if has_shell and words and _SCRIPT_FLAG.fullmatch(words[-1]):
             lexer = shlex.shlex(word.replace("\\\n", " "), posix=True, punctuation_chars=True)
             lexer.whitespace_split = True
             try:

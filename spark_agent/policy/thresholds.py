@@ -18,6 +18,7 @@ class Thresholds(NamedTuple):
     thrash_pressure: float
     thrash_after_s: float
     noise_mib: float
+    largest_way_in_mib: float
     least_fall_mib: float
     deepest_fall_mib: float
     fast_mib_per_s: float
@@ -44,6 +45,8 @@ def thresholds_for(settings: GuardSettings, total_mib: int) -> Thresholds:
         thrash_after_s=settings.thrash_after_s,
         # MemAvailable moves by tens of MiB on a box where nothing happens.
         noise_mib=32 * scale,
+        # A terminal multiplexer or a login is far smaller. A user's process past this only has its name.
+        largest_way_in_mib=2048 * scale,
         # A steady model wanders over 400 MiB, so less than this is not yet a fall.
         least_fall_mib=400 * scale,
         # Looking further back finds a neighbour's load: the upload that used up one box's margin was 7 GiB.

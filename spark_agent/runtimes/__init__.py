@@ -15,10 +15,11 @@ from spark_agent.runtimes.watched import WatchedRuntime
 class Runtimes:
     def __init__(self, paths: Paths) -> None:
         may_use_systemd = not paths.confined and os.geteuid() == 0 and systemd_is_running()
+        self._paths = paths
         self.docker = DockerRuntime(paths)
         self.on_host: Runtime = SystemdRuntime(paths) if may_use_systemd else ProcessRuntime(paths)
 
     def of(self, worker: Worker) -> Runtime:
         if worker.watch:
-            return WatchedRuntime(self.docker.api, self.on_host, worker)
+            return WatchedRuntime(self.docker.api, self._paths, self.on_host, worker)
         return self.docker if worker.image else self.on_host

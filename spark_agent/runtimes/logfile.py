@@ -35,6 +35,15 @@ class LogFile:
     def of(cls, paths: Paths, name: str) -> Self:
         return cls(Path(paths.state, "logs", f"{name}.log"), ours=True)
 
+    @classmethod
+    def behind(cls, paths: Paths, link: Path) -> Self:
+        """A watched server's log. One that we restarted writes to a file of ours, which needs trimming."""
+        for path in Path(paths.state, "logs").glob("*.restart*.log"):
+            with contextlib.suppress(OSError):
+                if path.samefile(link):
+                    return cls(path, ours=True)
+        return cls(link, ours=False)
+
     def create(self) -> None:
         self.path.parent.mkdir(mode=0o700, exist_ok=True)
         self.remove()

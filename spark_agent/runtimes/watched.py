@@ -18,6 +18,7 @@ from spark_agent import engines
 from spark_agent.config.load import WorkerFile
 from spark_agent.config.watch import Watch
 from spark_agent.config.worker import Worker
+from spark_agent.host.paths import Paths
 from spark_agent.host.ports import port_is_taken
 from spark_agent.runtimes import cgroup, foreign
 from spark_agent.runtimes.base import CannotLaunch, Instance, Progress, Runtime, Unavailable
@@ -36,7 +37,7 @@ class Foreign(Instance):
     """Its cgroup may outlive it or hold its successor, so only processes seen in its tree are killed."""
 
     def __init__(
-        self, api: DockerApi, seen: Sighting, watch: Watch, container: dict[str, Any] | None
+        self, api: DockerApi, paths: Paths, seen: Sighting, watch: Watch, container: dict[str, Any] | None
     ) -> None:
         self._api, self._container, self._watch = api, container, watch
         super().__init__(
@@ -47,7 +48,7 @@ class Foreign(Instance):
         self._tree_s = 0.0
         self._released = False
         log = "fd/2" if seen.log_file else watch.log and f"root{watch.log}"
-        self._log = LogFile(Path(f"/proc/{seen.pid}/{log}"), ours=False) if log else None
+        self._log = LogFile.behind(paths, Path(f"/proc/{seen.pid}/{log}")) if log else None
         self._members()
 
     @property
@@ -146,8 +147,8 @@ class WatchedRuntime:
     name = "watched"
     outlives_agent = True
 
-    def __init__(self, api: DockerApi, on_host: Runtime, worker: Worker) -> None:
-        self._api, self._on_host, self._worker = api, on_host, worker
+    def __init__(self, api: DockerApi, paths: Paths, on_host: Runtime, worker: Worker) -> None:
+        self._api, self._paths, self._on_host, self._worker = api, paths, on_host, worker
         self._watch = worker.watch or Watch()
 
     async def _container(self) -> dict[str, Any] | None:
@@ -169,7 +170,7 @@ class WatchedRuntime:
             self._sightings, container_pids(container) if container else psutil.pids()
         )
         try:
-            instance = Foreign(self._api, found[0], self._watch, container)
+            instance = Foreign(self._api, self._paths, found[0], self._watch, container)
         except (IndexError, OSError):  # there is none, or it ended just now
             return None
         # A start's first request would cost a serving ds4 its cache.

@@ -61,7 +61,7 @@ class Api:
         spawn(self._accept(listener), "the API")
 
     async def _accept(self, listener: socket.socket) -> None:
-        """One connection a turn of the loop: asyncio's own server takes a hundred, and sets each up in full."""
+        """One connection a turn of the loop: asyncio's own server would set up a hundred."""
         with listener:
             while True:
                 try:

@@ -13,6 +13,7 @@ import structlog
 
 from spark_agent import __version__
 from spark_agent.config.load import WorkerFile
+from spark_agent.host.files import remove_partial_files
 from spark_agent.host.paths import Paths
 from spark_agent.model.errors import AgentError
 from spark_agent.store.state import Store, Topic
@@ -35,6 +36,8 @@ def claim(paths: Paths) -> None:
         run_record.folder(paths).mkdir(0o700, exist_ok=True)
         lock = os.open(run_record.folder(paths) / "lock", os.O_CREAT | os.O_RDWR, 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for folder in paths.state, paths.run, str(run_record.folder(paths)):
+            remove_partial_files(folder)
     except BlockingIOError:
         raise AgentError(f"An agent is running already, at {paths.socket}. See: spark-agent status") from None
     except OSError as error:

@@ -166,3 +166,17 @@ def test_a_container_cut_off_by_a_reload_is_told_from_one_at_risk_and_from_a_hos
 def test_a_container_outside_systemds_cgroups_is_not_at_risk(spark):
     spark.container("vllm_node", scope=False)
     spark.check("container-gpu", "pass")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"Memory cgroup stats for /user.slice/{XID}79, GPU has fallen off the bus.:",
+        f"NVRM: GPU 0[812]: segfault at 0 ip 0 sp 0 error 4 in {XID}79, fallen off the bus",
+    ],
+)
+def test_a_name_that_the_kernel_quotes_neither_loses_nor_heals_the_gpu(spark, line):
+    spark.log(line)
+    spark.check("gpu-lost", "pass")
+    spark.log(XID_119, f"Memory cgroup stats for /user.slice/{DRIVER_LOAD}:", ago_s=10)
+    spark.check("gpu-lost", "fail", "Xid 119")

@@ -9,6 +9,7 @@ from spark_agent.cli.explain import command as explain
 from spark_agent.config.worker import Worker
 from spark_agent.engines import signatures
 from spark_agent.engines.diagnosis import Matcher
+from spark_agent.engines.signatures.schema import filled
 from spark_agent.host import kernel_log
 from spark_agent.host.paths import under
 from spark_agent.model.causes import Cause, Diagnosis
@@ -306,3 +307,8 @@ def test_what_is_no_log_is_refused(home, data, message):
 
 def test_log_saved_by_powershell_is_read():
     assert verdict(DEAD.encode("utf-16"), "--engine", "vLLM")["fatal"]
+
+
+def test_summary_names_bad_flags_without_their_values():
+    line = "vllm: error: unrecognized arguments: --chat-templ x --db-pass=hunter2hunter2"
+    assert filled("{flag}", {"flag": line.rpartition(": ")[2]}) == "--chat-templ --db-pass"

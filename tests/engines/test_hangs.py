@@ -141,6 +141,7 @@ def test_ds4_poisoned_with_nothing_in_its_log_is_found_by_its_failures(rig):
 
 def test_one_failed_batch_earns_one_probe_and_no_restart(rig):
     engine = rig("ds4", "--fork").started()
+    engine.pass_time(10)  # or the log of its first answer, read along with the error, would speak for it
     engine.set(log="1225 05:00:00 ds4-server: continuous batch failed")
     engine.pass_time(300)
     assert (engine.story, engine.seen("asked")) == (["Ready"], 2)

@@ -1,12 +1,18 @@
 import math
+import os
+import shutil
+import socket
 
 import pytest
 
+from spark_agent.config.worker import Worker
 from spark_agent.engines import ENGINES
 from spark_agent.model.activity import Phase
 from spark_agent.policy.answers import text_fault
+from spark_agent.supervisor.health.api_key import api_key
 from spark_agent.supervisor.health.log_watch import LogWatch
 from tests.engines.rig import CAPTURES
+from tests.harness import free_port, wait_for
 
 
 def phases(engine, lines):
@@ -134,3 +140,33 @@ def test_repeated_check_spares_a_model_that_never_knew_the_answers(rig):
     engine = rig("vllm", health={"check_every": "10ms"}, says=" Lyon").started()
     engine.until(lambda: engine.seen("asked") > 4)
     assert engine.story == ["Ready"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
+def test_key_is_not_sent_to_another_user_who_takes_the_port_during_the_load(agent):
+    port = free_port()
+    agent.write_worker("model", ["sh", "-c", "sleep 600"], engine="vllm", port=port)
+    (agent.workers / "model.env").touch(0o600)
+    (agent.workers / "model.env").write_text("VLLM_API_KEY=made-up-key\n")
+    agent.start()
+    wait_for(lambda: agent.worker("model")["pid"])
+    os.seteuid(65534)
+    try:
+        stranger = socket.create_server(("127.0.0.1", port))
+    finally:
+        os.seteuid(0)
+    with stranger:
+        stranger.settimeout(3)
+        with pytest.raises(TimeoutError):
+            for _ in range(2):  # one request may have been on its way
+                stranger.accept()[0].close()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
+def test_key_file_is_read_for_a_user_only_if_it_is_theirs(tmp_path):
+    (path := tmp_path / "keys").write_text("# ours\nmade-up-key\n")
+    worker = Worker(command=["llama-server", "--api-key-file", str(path)])
+    as_user = worker.model_copy(update={"user": "nobody"})
+    assert (api_key(worker, {}), api_key(as_user, {})) == ("made-up-key", None)
+    shutil.chown(path, "nobody")
+    assert api_key(as_user, {}) == "made-up-key"

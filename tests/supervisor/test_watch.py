@@ -5,12 +5,15 @@ import json
 import os
 import shlex
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
 
 from spark_agent.config.load import parse_worker
+from spark_agent.host.paths import under
 from spark_agent.host.ports import port_is_taken
+from spark_agent.runtimes.logfile import LogFile
 from spark_agent.runtimes.watched import WatchedRuntime
 from tests.harness import PUPPET, free_port, is_alive, tell, toml, wait_for
 
@@ -63,7 +66,7 @@ def test_neighbour_on_another_port_is_not_taken_for_the_watched_server(server):
 
     def finds(argv, port):
         text = toml({"engine": "generic", "command": argv, "port": port}) + "[watch]"
-        runtime = WatchedRuntime(None, None, parse_worker("theirs", text, "", {}).worker)
+        runtime = WatchedRuntime(None, None, None, parse_worker("theirs", text, "", {}).worker)
         return [seen.pid for seen in runtime._sightings([pid])]
 
     assert finds(command, port) == [pid]
@@ -100,3 +103,12 @@ def test_without_a_restart_command_it_only_reports(agent, server):
     assert [incident["outcome"][:13] for incident in agent.incidents()] == ["not restarted"] * 2
     assert json.loads(agent.cli("stop", "theirs", "--json").stdout)["state"] == "stopped"
     assert tell(port, "env HOME")
+
+
+def test_log_of_a_server_that_we_restarted_is_ours_to_trim_and_no_other_is(tmp_path):
+    paths = under(str(tmp_path))
+    ours = LogFile.of(paths, "theirs.restart1")
+    ours.path.parent.mkdir(parents=True)
+    with ours.path.open("w") as restarted, (tmp_path / ours.path.name).open("w") as other:
+        logs = [LogFile.behind(paths, Path(f"/proc/self/fd/{file.fileno()}")) for file in (restarted, other)]
+    assert [log._ours for log in logs] == [True, False]

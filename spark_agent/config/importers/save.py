@@ -15,7 +15,9 @@ from spark_agent.host.paths import Paths
 from spark_agent.model.errors import AgentError, BadInput
 
 
-def save(paths: Paths, name: str, text: str, secrets: Mapping[str, str], *, replace: bool) -> list[str]:
+def save(
+    paths: Paths, name: str, text: str, secrets: Mapping[str, str], *, replace: bool, mode: int = 0o644
+) -> list[str]:
     """Returns the new names of the files that it replaced. Saving the same worker again changes nothing."""
     worker_path, secrets_path = load.worker_path(paths, name), load.secrets_path(paths, name)
     old_secrets = read_secrets(secrets_path)
@@ -38,7 +40,7 @@ def save(paths: Paths, name: str, text: str, secrets: Mapping[str, str], *, repl
             )
         if not is_same:
             kept.append(keep_aside(worker_path, "replaced"))
-            replace_file(worker_path, text.encode(), durable=True)
+            replace_file(worker_path, text.encode(), mode=mode, durable=True)
     except PermissionError:
         raise BadInput(f"{paths.workers}: permission denied; try again with sudo") from None
     except OSError as error:

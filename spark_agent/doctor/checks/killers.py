@@ -46,7 +46,8 @@ def other_killers(machine: Machine) -> Finding:
 
 def _earlyoom_kills(machine: Machine) -> list[str]:
     options = "--boot", "--identifier=earlyoom", "--since=-24h", "--grep=sending SIG(TERM|KILL) to process"
-    return [entry.message for entry in journal(machine, *options)[-3:]]
+    # Any user can log under that identifier, but not from that slice.
+    return [entry.message for entry in journal(machine, *options, "_SYSTEMD_SLICE=system.slice")[-3:]]
 
 
 def _ignores_swap(argv: list[str]) -> bool:

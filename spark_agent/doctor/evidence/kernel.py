@@ -11,11 +11,14 @@ from spark_agent.host.kernel_log import KernelLog
 
 KMSG = "/dev/kmsg"
 DRIVER_LOADED = "NVRM: loading NVIDIA"
-# What a match covers is the line's kind.
-OF_INTEREST = re.compile(
+_OF_INTEREST = re.compile(
     rf"{DRIVER_LOADED}|NVRM: Xid \([^)]*\): \d+|fallen off the bus|NVRM: API mismatch|RmInitAdapter failed"
     r"|NV_ERR_NO_MEMORY|Out of memory: Killed process|soft lockup"
     r"|\S+ AER: (?:Multiple )?Uncorrect\w+ \(Fatal\)|\S+ AER: device recovery \w+"
+)
+# The kernel also quotes names that users choose: of cgroups and files, and of a process at a line's start.
+_SPEAKER = re.compile(
+    r"(?!.{0,15}(?:\[\d+\]: | invoked oom-killer))(?:NVRM: |Out of memory: |watchdog: BUG: |\S+ \S+ AER: )"
 )
 
 
@@ -24,24 +27,30 @@ class KernelLine(NamedTuple):
     text: str
 
 
+def kind_of(text: str) -> str | None:
+    """None for a line that no check cares about."""
+    found = _SPEAKER.match(text) and _OF_INTEREST.search(text)
+    return found[0] if found else None
+
+
 @evidence
 def kernel_log(machine: Machine) -> list[KernelLine]:
     """Oldest first. The journal stands in where the ring is closed to this user, or has wrapped."""
     ring = None
     with contextlib.suppress(OSError), contextlib.closing(KernelLog(machine.root + KMSG)) as kmsg:
         lines = list(map(KernelLine._make, kmsg.read()))
-        ring = [line for line in lines if OF_INTEREST.search(line.text)]
+        ring = [line for line in lines if kind_of(line.text)]
         if lines and lines[0].at_boot_s < 0.01:
             return ring
     try:
-        entries = journal(machine, "--dmesg", "--boot", f"--grep={OF_INTEREST.pattern}")
+        entries = journal(machine, "--dmesg", "--boot", f"--grep={_OF_INTEREST.pattern}")
     except Unknown as why:
         if ring is not None:
             return ring
         raise why if isinstance(why, TooSlow) else NeedsRoot("the kernel log") from None
     in_ring = {line.text for line in ring or ()}
     older = [KernelLine(entry.at_boot_s, entry.message) for entry in entries if entry.message not in in_ring]
-    return older + (ring or [])
+    return [line for line in older if kind_of(line.text)] + (ring or [])
 
 
 def recent(machine: Machine, text: str, within_s: float) -> list[KernelLine]:

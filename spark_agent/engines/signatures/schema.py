@@ -78,4 +78,7 @@ class SignatureFile(BaseModel):
 
 
 def filled(template: str, values: Mapping[str, str]) -> str:
+    if "flag" in values:  # any user reads a summary, and the values among the flags may be secrets
+        words = [word.partition("=")[0] for word in values["flag"].split()]
+        values = {**values, "flag": " ".join([word for word in words if word[:1] == "-"] or words[:1])}
     return BLANK.sub(lambda blank: values.get(blank[1], blank[0]), template)

@@ -9,6 +9,7 @@ import aiohttp
 
 from spark_agent.config.worker import Worker
 from spark_agent.engines import ENGINES
+from spark_agent.supervisor.health.api_key import api_key
 
 _LARGEST_REPLY_BYTES = 8 * 2**20
 
@@ -30,8 +31,9 @@ class Endpoint:
         self.engine = ENGINES[worker.engine]
         host = f"[{worker.host}]" if ":" in worker.host else worker.host
         self.url = f"{self.engine.scheme(worker.command)}://{host}:{worker.port}"
-        key = (self.engine.api_key(worker.command, environment) or "").strip()
-        self._headers = {"Authorization": f"Bearer {key}"} if key and key.isprintable() else {}
+        key = api_key(worker, environment)
+        self.sends_key = key is not None
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
     async def __aenter__(self) -> Self:
         self.session = aiohttp.ClientSession(

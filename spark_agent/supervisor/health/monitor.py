@@ -53,7 +53,8 @@ class Monitor:
             if isinstance(outcome, Diagnosis):
                 run.fail(outcome)
             elif outcome.reply.status == 400:
-                run.warn("check", f"its repeated check got {outcome} Lower health.check_prompt_tokens.")
+                remedy = "Lower health.check_prompt_tokens."
+                run.warn("check", f"its repeated check got {outcome.status}. {remedy}", reply=outcome)
             await asyncio.sleep(run.health.check_every_s)
 
     def feed(self, lines: list[str]) -> None:

@@ -47,9 +47,13 @@ class Outcome:
     answer: str = ""
     fault: str | None = None
 
+    @property
+    def status(self) -> str:
+        """All that any user may learn of the reply, which can quote a log or a key."""
+        return f"HTTP {self.reply.status}" if self.reply.status else "no reply"
+
     def __str__(self) -> str:
-        status = f"HTTP {self.reply.status}" if self.reply.status else "no reply"
-        return f"{status}: {' '.join(self.reply.text.split())[:300]}".removesuffix(": ")
+        return f"{self.status}: {' '.join(self.reply.text.split())[:300]}".removesuffix(": ")
 
 
 class Prober:

@@ -12,6 +12,7 @@ from spark_agent.host.stack_dump import dump_stacks
 from spark_agent.model.causes import Cause, Diagnosis
 from spark_agent.model.health import Failed, HealthEvent
 from spark_agent.report.redact import Redactor, secrets_in
+from spark_agent.supervisor.health.api_key import api_key
 from spark_agent.supervisor.health.log_watch import LogWatch
 from spark_agent.supervisor.health.prober import Outcome
 from spark_agent.supervisor.run_context import RunContext
@@ -39,7 +40,12 @@ class Run:
         self.warnings: dict[str, str] = {}
         self.over = False
         self.log.starting = not context.was_ready
-        self._redactor = Redactor(secrets_in(self.worker.command, context.environment))
+        self._redactor = Redactor(
+            [
+                *secrets_in(self.worker.command, context.environment),
+                api_key(self.worker, context.environment) or "",
+            ]
+        )
         self._clock_s = 0.0
         self._read_s = self._unpaused_s()
 
@@ -88,12 +94,13 @@ class Run:
             diagnosis = found.diagnosis
         self.fail(replace(diagnosis, evidence=evidence([*diagnosis.evidence, f"our probe got {outcome}"])))
 
-    def warn(self, topic: str, text: str, kind: str = "health") -> None:
-        """Status shows it until it is withdrawn; the journal gets it once."""
+    def warn(self, topic: str, text: str, kind: str = "health", *, reply: Outcome | None = None) -> None:
+        """Status shows it until it is withdrawn; the journal gets it once, with the reply."""
         text = self._redactor.redact(text)
         if topic not in self.warnings:
+            quoted = self._redactor.redact(f" ({reply})") if reply else ""
             structlog.get_logger().warning(
-                f"{self.context.name}: {text}", worker=self.context.name, kind=kind
+                f"{self.context.name}: {text}{quoted}", worker=self.context.name, kind=kind
             )
         self.warnings[topic] = text
 

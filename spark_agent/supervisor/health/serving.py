@@ -213,7 +213,8 @@ class Serving:
             self._probe = asyncio.create_task(self._prober.probe())
         if self._suspect != (verdict is Verdict.SUSPECT):
             self._suspect = not self._suspect
-            reason = f"a probe got {self._outcome}" if self._watch.errors else self._stall_text(look)
+            erred = self._outcome if self._watch.errors else None
+            reason = f"a probe got {erred.status}" if erred else self._stall_text(look)
             run.report(Suspect(reason) if self._suspect else Ready())
         self._restart_if_due()
 

@@ -1,8 +1,10 @@
 """From launch to readiness, and the known-answer request that follows."""
 
 import asyncio
+import os
 import time
 
+from spark_agent.host.ports import listening_users, port_is_taken, user_ids
 from spark_agent.model.activity import Phase
 from spark_agent.model.causes import Diagnosis
 from spark_agent.model.text import duration_text
@@ -65,12 +67,22 @@ async def _become_ready(run: Run, endpoint: Endpoint, prober: Prober) -> None:
         await asyncio.sleep(_SETTLE_S)
         return
     began_s = time.monotonic()
-    while not await answers(run, endpoint):
+    while await _is_a_strangers_port(run, endpoint) or not await answers(run, endpoint):
         # A quick server is noticed quickly, and a long load is not pestered.
         await asyncio.sleep(min(0.05 + (time.monotonic() - began_s) / 20, 1))
     if run.health.known_answer and run.kinds and not run.on_demand:
         run.log.enter(Phase.CHECK)
         await _check_first_answer(run, prober)
+
+
+async def _is_a_strangers_port(run: Run, endpoint: Endpoint) -> bool:
+    """Some engines bind only after their load. Whoever takes the port meanwhile must not get their key."""
+    port = run.worker.port
+    if not (port and endpoint.sends_key and port_is_taken(run.worker.host, port)):
+        return False
+    # Root holds the ports that Docker publishes.
+    trusted = {0, os.geteuid(), *user_ids(run.context.pids())}
+    return bool(await asyncio.to_thread(listening_users, port) - trusted)
 
 
 async def answers(run: Run, endpoint: Endpoint) -> bool:
@@ -106,7 +118,8 @@ async def _check_first_answer(run: Run, prober: Prober) -> None:
         variable = run.engine.key_variable
         where = f"as {variable} in {run.context.name}.env" if variable else "with --api-key"
         run.warn(
-            "unchecked", f"it refuses our requests ({outcome}), so we cannot probe it. Give its key {where}."
+            "unchecked",
+            f"it refuses our requests ({outcome.status}), so we cannot probe it. Give its key {where}.",
         )
     else:
-        run.warn("unchecked", f"its output is unchecked: our question got {outcome}")
+        run.warn("unchecked", f"its output is unchecked: our question got {outcome.status}", reply=outcome)

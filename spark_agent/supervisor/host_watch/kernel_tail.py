@@ -3,7 +3,7 @@
 import contextlib
 from collections import defaultdict
 
-from spark_agent.doctor.evidence.kernel import OF_INTEREST, KernelLine
+from spark_agent.doctor.evidence.kernel import KernelLine, kind_of
 from spark_agent.host.boot import boot_id
 from spark_agent.host.kernel_log import KernelLog
 from spark_agent.supervisor.duty import Notes
@@ -36,7 +36,7 @@ class KernelTail:
         return bool(kept)
 
     def _keep(self, line: KernelLine) -> bool:
-        if not (kind := OF_INTEREST.search(line.text)) or line in (lines := self._kinds[kind[0]]):
+        if not (kind := kind_of(line.text)) or line in (lines := self._kinds[kind]):
             return False
         lines.append(line)
         lines.sort()
