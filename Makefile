@@ -13,7 +13,7 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --genera
 SCRIPTS := packaging/bin/* tests/lab/image/root/usr/local/bin/heartbeat
 BENCHMARKS := supervisor guard_latency guard_idle engine_overhead engine_log_flood observe
 
-.PHONY: help run test test-system test-groups test-engines soak-engines race bench lint docs deb kernels requirements clean
+.PHONY: help run test test-system test-groups test-release chaos soak test-engines soak-engines race bench lint docs deb kernels requirements clean
 .NOTPARALLEL:
 
 help:
@@ -35,6 +35,15 @@ test-system: .venv/dev.ready ## the package under real systemd and Docker, in QE
 
 test-groups: .venv/dev.ready ## a worker across two linked guests
 	$(BIN)/pytest -v tests/groups $(ARGS)
+
+test-release: .venv/dev.ready ## lintian, pip installs, and the arm64 package in an emulated guest
+	$(BIN)/pytest -v tests/release $(ARGS)
+
+chaos: .venv/dev.ready ## seeded faults against the installed agent, in a guest
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: .venv/dev.ready ## a thousand restarts, and whether anything grows
+	$(BIN)/python -m benchmarks.restart_soak $(ARGS)
 
 test-engines: .venv/dev.ready ## real vLLM and llama-server on the CPU
 	$(BIN)/pytest -v tests/real_engines $(ARGS)

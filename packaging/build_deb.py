@@ -15,6 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import paperwork
+
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGING = ROOT / "packaging"
 PINS = PACKAGING / "requirements/runtime.txt"
@@ -26,6 +28,7 @@ FILES = {
     "packaging/bin/spark-agent": "usr/bin/spark-agent",
     "packaging/bin/spark-agent-guard": f"{PRIVATE}/bin/spark-agent-guard",
     "packaging/needrestart.conf": "etc/needrestart/conf.d/spark-agent.conf",
+    "packaging/lintian-overrides": "usr/share/lintian/overrides/spark-agent",
     "packaging/debian": "DEBIAN",
     "systemd": "usr/lib/systemd/system",
     "etc/agent.toml": "etc/spark-agent/agent.toml",
@@ -161,7 +164,9 @@ def main() -> None:
     (ROOT / "build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=ROOT / "build") as scratch:
         tree = Path(scratch, "tree")
-        lay_out(tree, dependencies(options.arch, options.python), options.python)
+        wheels = dependencies(options.arch, options.python)
+        lay_out(tree, wheels, options.python)
+        paperwork.write_all(tree, wheels, version, source_date())
         describe(tree, version=version, arch=options.arch, python=options.python)
         pack(tree, ROOT / deb)
     print(deb)

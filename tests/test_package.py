@@ -2,6 +2,7 @@
 
 import configparser
 import io
+import itertools
 import json
 import re
 import runpy
@@ -32,7 +33,8 @@ def pins(name):
     [
         ("runtime", PROJECT["project"]["dependencies"]),
         ("dev", PROJECT["project"]["dependencies"] + PROJECT["project"]["optional-dependencies"]["dev"]),
-        ("setup", PROJECT["build-system"]["requires"]),
+        ("setup", PROJECT["build-system"]["requires"][:1]),
+        ("kernels", PROJECT["build-system"]["requires"][1:]),
     ],
 )
 def test_pins_satisfy_pyproject(name, wanted):
@@ -84,12 +86,43 @@ def test_no_unit_is_blinded_or_stopped_along_with_another(name):
     assert not (blinding | {"PartOf", "Requires", "BindsTo"}) & unit(name).keys()
 
 
+def test_the_supervisor_brings_the_guard_along_and_only_waits_for_docker():
+    supervisor = unit("spark-agent")
+    assert supervisor["Wants"] == supervisor["Also"] == "spark-agent-guard.service"
+    assert "docker.service" in supervisor["After"].split()
+
+
+@pytest.mark.parametrize("name", UNITS)
+def test_each_capability_has_its_reason(name):
+    lines = (ROOT / f"systemd/{name}.service").read_text().splitlines()
+    above = [
+        before for before, line in itertools.pairwise(lines) if line.startswith("CapabilityBoundingSet=")
+    ]
+    assert above and all(line.startswith("# ") for line in above)
+
+
+@pytest.mark.skipif(not shutil.which("perl"), reason="needs perl")
+def test_needrestart_leaves_workers_alone_and_nothing_else():
+    """As needrestart reads and matches its overrides."""
+    script = """
+        do shift; %rules = %{$nrconf{override_rc}};
+        for $unit (@ARGV) { print $unit if grep { $unit =~ $_ && !$rules{$_} } keys %rules }
+    """
+    units = "spark-worker-qwen.service", "spark-agent.service", "ssh.service"
+    spared = subprocess.check_output(
+        ["perl", "-e", script, ROOT / "packaging/needrestart.conf", *units], text=True
+    )
+    assert spared == units[0]
+
+
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     """The real builder, on a stand-in for the wheels, for a Python that is not here to compile."""
     if not shutil.which("dpkg-deb"):
         pytest.skip("needs dpkg-deb")
-    builder = runpy.run_path(str(ROOT / "packaging/build_deb.py"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "packaging")
+        builder = runpy.run_path(str(ROOT / "packaging/build_deb.py"))
 
     def build():
         folder = tmp_path_factory.mktemp("deb")
@@ -97,6 +130,7 @@ def build(tmp_path_factory):
         (folder / "wheels/bin/py-spy").write_bytes(b"\x7fELF")
         (folder / "wheels/library.py").touch(mode=0o600)
         builder["lay_out"](folder / "tree", folder / "wheels", "3.99")
+        builder["paperwork"].write_all(folder / "tree", folder / "wheels", "1.0", 1700000000)
         builder["describe"](folder / "tree", version="1.0", arch="arm64", python="3.99")
         builder["pack"](folder / "tree", folder / "built.deb")
         return folder / "built.deb"
@@ -118,6 +152,33 @@ def test_any_user_can_read_the_package_and_only_root_can_change_it(build):
     assert members["/usr/lib/spark-agent/bin/py-spy"].mode == 0o755
     for name in UNITS:
         assert members[unit(name)["ExecStart"].split()[0]].mode == 0o755
+
+
+def test_a_wheel_without_a_licence_stops_the_build(tmp_path):
+    licence = runpy.run_path(str(ROOT / "packaging/paperwork.py"))["_licence"]
+    (tmp_path / "METADATA").write_text("Name: library\nVersion: 2.0\n")
+    with pytest.raises(SystemExit, match="no licence file"):
+        licence(tmp_path)
+    (tmp_path / "LICENSE.txt").write_text("Use it well.")
+    assert licence(tmp_path).endswith("library 2.0\n\nUse it well.\n")
+
+
+def test_bash_completes_commands_and_workers(build, agent):
+    tree = build().with_name("tree")
+    agent.write_puppet("qwen")
+    agent.start()
+
+    def completions(*words):
+        script = f"""
+            . {tree}/usr/share/bash-completion/completions/spark-agent
+            COMP_WORDS=(spark-agent "$@") COMP_CWORD=$#
+            _spark_agent_completion {Path(sys.executable).with_name("spark-agent")}
+            echo "${{COMPREPLY[@]}}"
+        """
+        return subprocess.check_output(["bash", "-c", script, "-", *words], env=agent.environment, text=True)
+
+    assert completions("sta") == "status start\n"
+    assert completions("logs", "q") == "qwen\n"
 
 
 def test_settings_are_conffiles(build):
