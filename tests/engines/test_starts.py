@@ -165,7 +165,7 @@ def test_key_is_not_sent_to_another_user_who_takes_the_port_during_the_load(agen
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
 def test_key_file_is_read_for_a_user_only_if_it_is_theirs(tmp_path):
     (path := tmp_path / "keys").write_text("# ours\nmade-up-key\n")
-    worker = Worker(command=["llama-server", "--api-key-file", str(path)])
+    worker = Worker(engine="llama.cpp", command=["llama-server", "--api-key-file", str(path)])
     as_user = worker.model_copy(update={"user": "nobody"})
     assert (api_key(worker, {}), api_key(as_user, {})) == ("made-up-key", None)
     shutil.chown(path, "nobody")
