@@ -25,6 +25,7 @@ class Refusal(Exception):
 
 class Fake:
     program = "fake"
+    host = "127.0.0.1"
     model = "fake-model"
     kind = "chat"  # or reasoning, completion, embedding, reranker
     says = None  # instead of sense
@@ -170,7 +171,7 @@ class Fake:
             setattr(self, name, json.loads(value))
         signal.signal(signal.SIGTERM, lambda *_: (self.stopping(), os._exit(0)))
         self.load()
-        server = ThreadingHTTPServer(("127.0.0.1", self.options.port), Handler)
+        server = ThreadingHTTPServer((self.host, self.options.port), Handler)
         server.fake = self
         self.listening()
         server.serve_forever()

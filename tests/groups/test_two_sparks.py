@@ -11,6 +11,7 @@ import pytest
 
 from tests.lab import prepared
 from tests.lab.guest import Guest, wait_for
+from tests.system import reader
 from tests.system.owner import Owner
 
 pytestmark = pytest.mark.timeout(1500)
@@ -210,3 +211,12 @@ def test_removed_peer_forgets_the_key(pair):
     assert pair.has_no_rank(pair.peer)
     assert "no longer accepts" in pair.head.run("spark-agent peer remove spark2")
     assert pair.peer.run("cat ~spark-peer/.ssh/authorized_keys") == ""
+
+
+def test_the_how_to_works_as_it_is_written(pair):
+    on_both(reader.prepare, pair.head.guest, pair.peer.guest)
+    pair.head.run("echo '192.0.2.2 spark2.local' >>/etc/hosts")
+    key = pair.head.run("cat /home/me/.ssh/id_ed25519.pub")
+    pair.peer.guest.write("/home/me/.ssh/authorized_keys", key)
+    reader.follow(pair.head.guest, "how-to.md", "Run one model on two Sparks")
+    assert [rank["state"] for rank in pair.status(pair.head)["ranks"]] == ["ready", "ready"]
