@@ -21,8 +21,8 @@ runpy.run_path(f"/fakes/{fake}.py", run_name="__main__")
 _DOCKERFILE = """
 FROM python
 COPY . /fakes
-RUN cp /fakes/stand-in /usr/bin/vllm && printf '#!/bin/sh\\n: </dev/nvidia0 && echo GPU 0' >/usr/bin/nvidia-smi
-RUN chmod +x /usr/bin/nvidia-smi
+RUN cp /fakes/stand-in /usr/bin/vllm && cd /usr/bin \\
+    && printf '#!/bin/sh\\n: </dev/nvidia0 && echo GPU 0' >nvidia-smi && chmod +x nvidia-smi
 ENTRYPOINT ["vllm", "serve"]
 """
 IMAGE = "vllm/vllm-openai:v0.28.0"
