@@ -1,0 +1,38 @@
+"""What today's code reads in a release's files, as plain JSON values."""
+
+import json
+import shutil
+
+from spark_agent.config import load
+from spark_agent.config.alert_targets import load_targets
+from spark_agent.config.peers import load_peers
+from spark_agent.host.paths import under
+
+_REMEMBERED = ("name", "state", "reason", "last_cause")
+
+
+def _given(section):
+    return section.model_dump(mode="json", by_alias=True, exclude_unset=True)
+
+
+def of_settings(release):
+    paths = under(str(release / "every-key"))
+    workers = [load.load_worker(paths, name) for name in load.worker_names(paths)]
+    return {
+        "settings": _given(load.load_settings(paths)),
+        "workers": {file.name: _given(file.worker) | {"secrets": dict(file.secrets)} for file in workers},
+        "peers": {name: _given(peer) for name, peer in load_peers(paths).items()},
+        "alerts": load_targets(paths),
+    }
+
+
+def of_box(release, agent):
+    shutil.copytree(release / "box", agent.home, dirs_exist_ok=True)
+    (flight,) = agent.home.glob("state/flight/*.jsonl")
+    replay = json.loads(agent.cli("replay", "--json", flight, code=None).stdout)
+    agent.start()
+    return {
+        "workers": [{key: worker[key] for key in _REMEMBERED} for worker in agent.call("status")["workers"]],
+        "incidents": agent.incidents(),
+        "replay": replay,
+    }
