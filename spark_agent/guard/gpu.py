@@ -40,11 +40,14 @@ class Gpu:
 
     def update(self, at_s: float, hidden_mib: float, noise_mib: float) -> None:
         self._take_answer(at_s)
-        has_moved = abs(self._ledger.unexplained_mib(hidden_mib)) >= noise_mib
+        unexplained_mib = self._ledger.unexplained_mib(hidden_mib)
+        has_moved = abs(unexplained_mib) >= noise_mib
         if has_moved:
             self._find_holders(noise_mib)
         self._ledger.update(at_s, hidden_mib, self._system_time_s(), noise_mib)
-        if self._holders and (has_moved or self.state == "idle"):
+        # The search for holders passes over some processes, so a rise alone must wake NVML.
+        must_wake = self.state == "idle" and (self._holders or unexplained_mib >= noise_mib)
+        if must_wake or (self._holders and has_moved):
             self._asked_at_s = self._asked_at_s or at_s
             with contextlib.suppress(OSError):
                 os.write(self._ask_sampler, b"?")
@@ -74,7 +77,8 @@ class Gpu:
         """Those NVML has not named yet. Only one that has been in the kernel can have opened the device."""
         before, self._probed_system_s = self._probed_system_s, {}
         for group in self._groups:
-            if group.is_vital or group.host_mib < noise_mib:
+            # A box has hundreds of small processes, and nvidia-persistenced among them only holds the device.
+            if group.is_vital or (group.host_mib < noise_mib and not group.entry and not group.container_id):
                 continue
             for pid in group.members.keys() - self._holders:
                 if process := processes.read_process(pid):

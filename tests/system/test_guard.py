@@ -139,3 +139,10 @@ def test_a_guard_killed_in_mid_pause_leaves_nothing_frozen_but_what_the_owner_pa
     wait_for(lambda: "holding" in box.run("docker logs load"), "the load to go on to its end")
     wait_for(lambda: not box.is_frozen(cgroup), "the thaw")
     assert box.is_frozen(owners) and box.events("kill") == []
+
+
+def test_gpu_memory_is_seen_after_nvml_was_let_go_however_little_else_its_holder_has(guest):
+    box = Box(guest)
+    wait_for(lambda: box.slots("status")[0]["nvml"] == "idle", "the sampler to let go of NVML")
+    box.run("systemd-run -q --unit lean hog gpu 10 100 300")
+    wait_for(lambda: box.consumer("lean").get("gpu_mib", 0) >= 300, "its GPU memory", seconds=60)
