@@ -8,7 +8,7 @@ from spark_agent.config.alert_targets import load_targets
 from spark_agent.config.peers import load_peers
 from spark_agent.host.paths import under
 
-_REMEMBERED = ("name", "state", "reason", "last_cause")
+_REMEMBERED = ("name", "state", "last_cause", "last_incident", "limit_mib")
 
 
 def _given(section):
@@ -33,6 +33,6 @@ def of_box(release, agent):
     agent.start()
     return {
         "workers": [{key: worker[key] for key in _REMEMBERED} for worker in agent.call("status")["workers"]],
-        "incidents": agent.incidents(),
+        "incidents": [incident | {"memory": incident["memory"][::15]} for incident in agent.incidents()],
         "replay": replay,
     }

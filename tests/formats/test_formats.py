@@ -1,0 +1,67 @@
+"""Whatever a release stored opens whole. A later one may read more in it, but nothing less or different."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from spark_agent import __version__
+from spark_agent.config.load import load_worker
+from spark_agent.config.settings import Settings
+from spark_agent.config.worker import Worker
+from spark_agent.host.paths import under
+from spark_agent.policy.envelope import memory_key
+from spark_agent.store.state import Store
+from tests.formats import readings
+from tests.generate_docs import fields
+
+HERE = Path(__file__).parent
+each_release = pytest.mark.parametrize("release", sorted(HERE.glob("[0-9]*")), ids=lambda path: path.name)
+
+
+def expected(release, part):
+    return json.loads((release / "expected.json").read_text())[part]
+
+
+def leaves(value, place=()):
+    if isinstance(value, list):
+        return {(*place, "length"): len(value)} | leaves(dict(enumerate(value)), place)
+    if isinstance(value, dict):
+        return {at: leaf for key, inner in value.items() for at, leaf in leaves(inner, (*place, key)).items()}
+    return {place: value}
+
+
+def assert_holds(reading, then):
+    now = leaves(reading)
+    assert {place: now.get(place, "missing") for place in leaves(then)} == leaves(then)
+
+
+@each_release
+def test_settings_and_worker_files_mean_what_they_did(release, agent):
+    assert_holds(readings.of_settings(release), expected(release, "every-key"))
+    shutil.copytree(release / "every-key", agent.home, dirs_exist_ok=True)
+    agent.cli("check")
+    (agent.home / "log").write_text("ERROR licence for tools has expired\n")
+    assert "for tools ran out" in agent.cli("explain", "--log", agent.home / "log", code=1).stdout
+
+
+@each_release
+def test_holds_stops_incidents_and_the_flight_record_are_read(release, agent):
+    assert_holds(readings.of_box(release, agent), expected(release, "box"))
+    assert "limit" in agent.cli("explain").stdout
+    assert not list(agent.home.glob("state/*damaged*"))
+
+
+@each_release
+def test_learned_memory_is_still_found(release, tmp_path):
+    paths = under(shutil.copytree(release / "box", tmp_path / "box"))
+    worker = load_worker(paths, "web").worker
+    assert memory_key(None, worker.command, worker.env) in Store(paths.state).get("worker/web", "envelopes")
+
+
+def test_this_release_has_its_files_with_every_key():
+    kept = expected(HERE / __version__, "every-key")
+    for schema, files in (Settings, [kept["settings"]]), (Worker, kept["workers"].values()):
+        given = {place[:depth] for file in files for place in leaves(file) for depth in (1, 2)}
+        assert {(table, key) if table else (key,) for table, key, *_ in fields(schema)} <= given
