@@ -11,20 +11,28 @@ from spark_agent.host.slots import SlotFile, read_slot
 
 _NOTE_BYTES = 65536
 _MOST_STOPPED = 1000  # of one tree, so that the note has room for all
+_MOST_WRAPPERS = 6
 _AT_REST = "TtZX"
 
 
 class _Hold:
     """A frozen cgroup, or else stopped processes."""
 
-    def __init__(self, cgroup: str | None, started_s: dict[int, float]) -> None:
-        self.cgroup, self.started_s = cgroup, started_s
+    def __init__(self, cgroup: str | None, started_s: dict[int, float], wrappers: dict[int, float]) -> None:
+        self.cgroup, self.started_s, self.wrappers = cgroup, started_s, wrappers
 
     def set(self, paused: bool) -> None:
         if self.cgroup:
             cgroups.freeze(self.cgroup, paused)
-        for pid, started_s in self.started_s.items():
+        # Parents stop first and go on last, so that none sees its child stopped.
+        for pid, started_s in sorted(self.started_s.items(), key=lambda item: item[::-1], reverse=not paused):
             processes.send(pid, started_s, signal.SIGSTOP if paused else signal.SIGCONT)
+
+    def release(self) -> None:
+        self.set(paused=False)
+        for pid, started_s in self.wrappers.items():
+            if (wrapper := processes.read_process(pid)) and wrapper.state == "T":
+                processes.send(pid, started_s, signal.SIGCONT)
 
 
 class Hands:
@@ -38,9 +46,9 @@ class Hands:
         if group.cgroup and cgroups.can_freeze(group.cgroup):
             if group.key in self._holds or cgroups.is_told_to_freeze(group.cgroup):
                 return
-            hold = self._holds[group.key] = _Hold(group.cgroup, {})
+            hold = self._holds[group.key] = _Hold(group.cgroup, {}, {})
         else:
-            hold = self._holds.setdefault(group.key, _Hold(None, {}))
+            hold = self._holds[group.key] = self._holds.get(group.key) or _Hold(None, {}, _wrappers(group))
             fresh = map(processes.read_process, group.members.keys() - hold.started_s.keys())
             running = [
                 (process.pid, process.started_s)
@@ -74,7 +82,7 @@ class Hands:
 
     def release_all_but(self, keys: Container[str]) -> None:
         for key in [key for key in self._holds if key not in keys]:
-            self._holds.pop(key).set(paused=False)
+            self._holds.pop(key).release()
             self._write_note()
 
     def kill(self, group: Group, discover: Callable[[], None]) -> None:
@@ -88,9 +96,22 @@ class Hands:
 
     def _write_note(self) -> None:
         holds = [
-            {"cgroup": hold.cgroup, "pids": list(hold.started_s.items())} for hold in self._holds.values()
+            {"cgroup": hold.cgroup, "pids": [*hold.started_s.items()], "wrappers": [*hold.wrappers.items()]}
+            for hold in self._holds.values()
         ]
         self._note.write({"version": 1, "holds": holds})
+
+
+def _wrappers(group: Group) -> dict[int, float]:
+    """What runs above the group. su, sudo and runuser stop themselves when their child is stopped."""
+    found: dict[int, float] = {}
+    process = min(group.members.values(), key=lambda member: (member.started_s, member.pid), default=None)
+    while process and process.parent > 1 and len(found) < _MOST_WRAPPERS:
+        process = processes.read_process(process.parent)
+        if not process or process.state in _AT_REST:
+            break
+        found[process.pid] = process.started_s
+    return found
 
 
 def thaw_leftovers(paths: Paths) -> None:
@@ -98,7 +119,7 @@ def thaw_leftovers(paths: Paths) -> None:
     note = read_slot(_note_path(paths), _NOTE_BYTES)
     if note and note["holds"]:
         for hold in note["holds"]:
-            _Hold(hold["cgroup"], dict(hold["pids"])).set(paused=False)
+            _Hold(hold["cgroup"], dict(hold["pids"]), dict(hold["wrappers"])).release()
         SlotFile(_note_path(paths), _NOTE_BYTES).write({"version": 1, "holds": []})
 
 

@@ -3,15 +3,23 @@
 import os
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
 
 from benchmarks.guard_rig import guard_command, wait_for
 from spark_agent.guard.groups import Group
-from spark_agent.guard.hands import Hands
+from spark_agent.guard.hands import Hands, thaw_leftovers
 from spark_agent.host import guard_files, processes
 from spark_agent.host.paths import under
+
+LIKE_SU = """
+import os, signal
+child = os.fork() or signal.pause()
+while os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1]):
+    os.kill(os.getpid(), signal.SIGSTOP)
+"""
 
 
 def is_stopped(pid):
@@ -56,6 +64,22 @@ def test_what_a_dead_guard_paused_is_thawed_but_not_what_the_owner_did(paths, gr
     wait_for(lambda: is_stopped(ours))
     subprocess.run(guard_command("--thaw"), env={**os.environ, "SPARK_AGENT_HOME": paths.home}, check=True)
     assert (is_stopped(owners), is_stopped(ours)) == (True, False)
+
+
+@pytest.mark.parametrize("is_guard_alive", [True, False])
+def test_a_wrapper_that_stops_with_its_child_as_su_does_goes_on_with_it(paths, is_guard_alive):
+    with subprocess.Popen([sys.executable, "-c", LIKE_SU]) as wrapper:
+        (child,) = wait_for(psutil.Process(wrapper.pid).children)
+        try:
+            group, hands = Group("1", "process", "load"), Hands(paths)
+            group.members = {child.pid: processes.read_process(child.pid)}
+            hands.pause(group)
+            wait_for(lambda: is_stopped(wrapper.pid))
+            hands.release_all_but(()) if is_guard_alive else thaw_leftovers(paths)
+            assert not is_stopped(child.pid) and not is_stopped(wrapper.pid)
+        finally:
+            child.kill()
+            wrapper.kill()
 
 
 def test_a_pid_that_another_has_taken_is_not_signalled(group):
