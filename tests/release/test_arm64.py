@@ -30,15 +30,19 @@ def test_it_installs_supervises_guards_and_is_purged(tmp_path):
     subprocess.run(["cp", "--sparse=always", image / "base.raw", disk], check=True)
     (tmp_path / "unit").write_text(UNIT)
     files = {
-        prepared.build("arm64", "3.12"): "spark-agent.deb",
-        HERE / "on-arm64.sh": "on-arm64.sh",
-        tmp_path / "unit": "etc/systemd/system/owner.service",
+        prepared.build("arm64", "3.12"): Path("/spark-agent.deb"),
+        HERE / "on-arm64.sh": Path("/on-arm64.sh"),
+        tmp_path / "unit": Path("/etc/systemd/system/owner.service"),
     }
-    orders = "".join(f'write "{source}" {target}\n' for source, target in files.items())
+    orders = "".join(f'cd {to.parent}\nwrite "{source}" {to.name}\n' for source, to in files.items())
     subprocess.run(["debugfs", "-w", "-f", "-", disk], input=orders, text=True, check=True)
 
     boot = [HERE / "boot-arm64", image / "vmlinuz", disk, "systemd.unit=owner.service systemd.show_status=0"]
-    console = subprocess.check_output(boot, text=True, errors="replace")
-    disk.unlink()
-    print(console)
-    assert "every step has passed" in console
+    with (tmp_path / "console").open("w+", errors="replace") as console:
+        try:
+            subprocess.run(boot, stdout=console, check=True, timeout=1800)
+        finally:
+            disk.unlink()
+            console.seek(0)
+            print(said := console.read())
+    assert "every step has passed" in said
