@@ -143,7 +143,7 @@ def pack(tree: Path, deb: Path) -> None:
         os.utime(path, (date, date), follow_symlinks=False)
     draft = tree.with_suffix(".deb")
     subprocess.run(
-        ["dpkg-deb", "--root-owner-group", "-Zzstd", "-z9", "--build", tree, draft],
+        ["dpkg-deb", "--root-owner-group", "-Zgzip", "-z6", "--build", tree, draft],
         check=True,
         stdout=subprocess.DEVNULL,
         env={**os.environ, "SOURCE_DATE_EPOCH": str(date)},

@@ -21,14 +21,17 @@ COPYRIGHT = """\
 spark-agent: Copyright 2026 the spark-agent maintainers.
 
 The package holds the Python libraries below, unchanged, in /usr/lib/spark-agent/lib. Each keeps its own
-licence. On Debian and Ubuntu, the common ones are also in /usr/share/common-licenses.
+licence. Their full texts are beside this file, in bundled-licences.gz.
+
 """
 
 
 def write_all(tree: Path, wheels: Path, version: str, date_unix_s: int) -> None:
     _write(tree / "usr/share/man/man1/spark-agent.1.gz", (ROOT / "packaging/spark-agent.1").read_text())
     _write(tree / DOC / "changelog.gz", _changelog(version, date_unix_s))
-    _write(tree / DOC / "copyright", COPYRIGHT + "".join(map(_licence, sorted(wheels.glob("*.dist-info")))))
+    libraries = sorted(wheels.glob("*.dist-info"))
+    _write(tree / DOC / "copyright", COPYRIGHT + "".join(f"  {library.stem}\n" for library in libraries))
+    _write(tree / DOC / "bundled-licences.gz", "".join(map(_licence, libraries)))
     for shell, path in COMPLETIONS.items():
         _write(tree / path, _completion(shell, wheels))
 

@@ -28,6 +28,8 @@ def test_it_installs_supervises_guards_and_is_purged(tmp_path):
     image, disk = CACHE / "arm64", tmp_path / "disk"
     subprocess.run([HERE / "build-arm64-image", image], check=True)
     subprocess.run(["cp", "--sparse=always", image / "base.raw", disk], check=True)
+    # Or the guest would replay its journal over the files written below. Exit code 1 says that it did work.
+    assert subprocess.run(["e2fsck", "-fy", disk], check=False).returncode <= 1
     (tmp_path / "unit").write_text(UNIT)
     files = {
         prepared.build("arm64", "3.12"): Path("/spark-agent.deb"),
