@@ -1,6 +1,7 @@
 #!/bin/sh
 # What an owner does with the package, in the arm64 guest. The first command that fails ends it.
 set -eux
+trap 'journalctl -u "spark-*" -n 60 -o short-monotonic --no-pager' EXIT
 python=/usr/lib/spark-agent/bin/python
 field() { "$python" -c "import json, sys; print(json.load(sys.stdin)$1)"; }
 
@@ -33,4 +34,5 @@ dpkg --purge spark-agent
 [ "$(cat /proc/sys/vm/compaction_proactiveness)" = 20 ]
 [ -z "$(find /etc /usr /var /run -xdev -name '*spark-agent*')" ]
 set +x
+trap - EXIT
 echo 'every step has passed'
