@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-import signal
 from typing import NamedTuple
 
+from spark_agent.host import descriptors
 from spark_agent.host.meminfo import kib, read_small
 from spark_agent.policy.grouping import Process
 
@@ -100,7 +100,7 @@ def holds_gpu(pid: int) -> bool:
 def send(pid: int, started_s: float, number: int) -> None:
     """Signal that very process, and never another that has taken its pid."""
     try:
-        descriptor = os.pidfd_open(pid)
+        descriptor = descriptors.pidfd_open(pid)
     except OSError:
         descriptor = None  # it is gone, or a sandbox has no pidfds
     try:
@@ -110,7 +110,7 @@ def send(pid: int, started_s: float, number: int) -> None:
                 if descriptor is None:
                     os.kill(pid, number)
                 else:
-                    signal.pidfd_send_signal(descriptor, number)
+                    descriptors.pidfd_send_signal(descriptor, number)
     finally:
         if descriptor is not None:
             os.close(descriptor)

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Protocol
 
 from spark_agent.config.load import WorkerFile
+from spark_agent.host import descriptors
 from spark_agent.model.causes import Cause, Diagnosis
 from spark_agent.runtimes import cgroup
 
@@ -37,7 +38,7 @@ class Instance(ABC):
         self._gone = asyncio.Event()
         self._pidfd: int | None = None
         try:
-            self._pidfd = os.pidfd_open(pid)
+            self._pidfd = descriptors.pidfd_open(pid)
         except OSError:  # no such process, or pid 0
             self._gone.set()
         else:
@@ -69,7 +70,7 @@ class Instance(ABC):
         """SIGTERM to the main process alone: ds4 takes a second one as an order to drop its state."""
         if self._pidfd is not None:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, signal.SIGTERM)
+                descriptors.pidfd_send_signal(self._pidfd, signal.SIGTERM)
 
     def terminate_leftovers(self) -> None:
         send_signal(self.pids(), signal.SIGTERM)

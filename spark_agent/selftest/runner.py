@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from spark_agent.host import descriptors
 from spark_agent.model.selftest import Check, Gpu, Outcome, Report, Speed
 from spark_agent.model.text import duration_text, size_text
 from spark_agent.policy.selftest import with_blame
@@ -94,7 +95,7 @@ class Runner:
 
     async def _run_child(self, request: str, deadline_s: float, told: _Told) -> None:
         # Not asyncio's subprocess, which waits for its child even when that cannot be killed.
-        with open(os.memfd_create("selftest-request"), "w+") as stdin:
+        with open(descriptors.memfd_create("selftest-request"), "w+") as stdin:
             stdin.write(request)
             stdin.seek(0)
             self._child = child = subprocess.Popen(
