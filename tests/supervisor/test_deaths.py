@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from spark_agent.host import descriptors
 from spark_agent.host.meminfo import read_meminfo
 from tests.harness import PUPPET, free_port, is_alive, tell, wait_for
 
@@ -100,7 +101,7 @@ def test_restart_waits_for_memory_that_outlives_the_worker(agent):
     """Shared memory stands in for the GPU's."""
     port, size_mib = agent.write_puppet("model"), read_meminfo().total_mib // 20
     agent.start().await_worker("model")
-    with open(os.memfd_create("weights"), "wb") as weights:
+    with open(descriptors.memfd_create("weights"), "wb") as weights:
         os.posix_fallocate(weights.fileno(), 0, size_mib << 20)
         tell(port, f"map /proc/{os.getpid()}/fd/{weights.fileno()}")
         wait_for(lambda: (agent.worker("model")["memory_mib"] or 0) >= size_mib)
