@@ -64,6 +64,14 @@ def read_pressure() -> float | None:
         return None
 
 
+def read_stalled_s() -> float:
+    """How long everything has stalled on memory since boot; 0 without PSI."""
+    try:
+        return int(read_small("/proc/pressure/memory").rpartition(b"total=")[2]) / 1e6
+    except (OSError, ValueError):
+        return 0.0
+
+
 def read_paged_mib() -> float:
     """All that was swapped out, or evicted and read back, since boot."""
     text = read_small("/proc/vmstat")

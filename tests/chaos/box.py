@@ -16,7 +16,7 @@ TARGETS = {"target-box": 8003, "target-host": 8004}
 RUNNING = STEADY | TARGETS
 PORTS = RUNNING | {"parked": 8005}
 _IMPATIENT = {
-    "health": {"stall_after": "8s", "start_stall_after": "5m"},
+    "health": {"stall_after": "24s", "start_stall_after": "5m"},
     "restart": {"backoff": "200ms", "max_backoff": "200ms", "hold_after": 1000},
 }
 # One command, because each costs a second under emulation.

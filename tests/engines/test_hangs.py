@@ -1,11 +1,14 @@
 import signal
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from spark_agent.config.worker import Worker
+from spark_agent.supervisor.health import run as health_run
 from spark_agent.supervisor.health import serving
-from tests.engines.rig import Notes, ask
+from tests.engines.rig import Notes, ask, context
 from tests.harness import wait_for
 
 STALL_S = 120
@@ -65,6 +68,15 @@ def test_time_that_the_guard_keeps_it_paused_does_not_count(rig):
     engine.pass_time(60, probes_wait=True)
     engine.pass_time(200, probes_wait=True, each_look=lambda: paused_s.insert(0, paused_s[0] + 5))
     assert engine.story == ["Ready"]
+
+
+def test_time_in_which_the_whole_box_thrashes_does_not_count(tmp_path, monkeypatch):
+    clocks = SimpleNamespace(wall_s=100, stalled_s=30)
+    monkeypatch.setattr(health_run, "time", SimpleNamespace(monotonic=lambda: clocks.wall_s))
+    monkeypatch.setattr(health_run, "read_stalled_s", lambda: clocks.stalled_s)
+    run = health_run.Run(context(tmp_path, Worker(command=["vllm"])))
+    clocks.wall_s, clocks.stalled_s = 110, 38
+    assert run.now_s() == 2
 
 
 def test_suspect_engine_that_thaws_is_ready_again(rig):

@@ -8,6 +8,7 @@ import structlog
 from spark_agent.engines import ENGINES, signatures
 from spark_agent.engines.diagnosis import Matcher, diagnose, evidence
 from spark_agent.host.effort import EffortMeter
+from spark_agent.host.meminfo import read_stalled_s
 from spark_agent.host.stack_dump import dump_stacks
 from spark_agent.model.causes import Cause, Diagnosis
 from spark_agent.model.health import Failed, HealthEvent
@@ -55,14 +56,14 @@ class Run:
         return Matcher(signatures.for_engine(engine, self.context.paths, self.health.fatal))
 
     def now_s(self) -> float:
-        """A clock that stands while the worker is paused."""
+        """A clock that stands while the worker is paused, or the whole box is stalled on memory."""
         read_s = self._unpaused_s()
         self._clock_s += min(max(read_s - self._read_s, 0), _LONGEST_GAP_S)
         self._read_s = read_s
         return self._clock_s
 
     def _unpaused_s(self) -> float:
-        return time.monotonic() - self.context.paused_s()
+        return time.monotonic() - self.context.paused_s() - read_stalled_s()
 
     def report(self, event: HealthEvent) -> None:
         if not self.over:
