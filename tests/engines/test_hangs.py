@@ -74,7 +74,7 @@ def test_time_in_which_the_whole_box_thrashes_does_not_count(tmp_path, monkeypat
     clocks = SimpleNamespace(wall_s=100, stalled_s=30)
     monkeypatch.setattr(health_run, "time", SimpleNamespace(monotonic=lambda: clocks.wall_s))
     monkeypatch.setattr(health_run, "read_stalled_s", lambda: clocks.stalled_s)
-    run = health_run.Run(context(tmp_path, Worker(command=["vllm"])))
+    run = health_run.Run(context(tmp_path, Worker(engine="vllm", command=["vllm"])))
     clocks.wall_s, clocks.stalled_s = 110, 38
     assert run.now_s() == 2
 
