@@ -33,12 +33,15 @@ class LogFile:
 
     @classmethod
     def of(cls, paths: Paths, name: str) -> Self:
-        return cls(Path(paths.state, "logs", f"{name}.log"), ours=True)
+        """A run that starts on a full disk logs to RAM, since many programs die of a failed write."""
+        on_disk, in_ram = (folder / f"{name}.log" for folder in _folders(paths))
+        is_in_ram = in_ram.exists() or (not on_disk.exists() and _is_full(paths.state))
+        return cls(in_ram if is_in_ram else on_disk, ours=True)
 
     @classmethod
     def behind(cls, paths: Paths, link: Path) -> Self:
         """A watched server's log. One that we restarted writes to a file of ours, which needs trimming."""
-        for path in Path(paths.state, "logs").glob("*.restart*.log"):
+        for path in (path for folder in _folders(paths) for path in folder.glob("*.restart*.log")):
             with contextlib.suppress(OSError):
                 if path.samefile(link):
                     return cls(path, ours=True)
@@ -98,6 +101,18 @@ class LogFile:
         while True:  # the user's inotify instances are used up
             self._grown.set()
             await asyncio.sleep(_POLL_S)
+
+
+def _folders(paths: Paths) -> tuple[Path, Path]:
+    return Path(paths.state, "logs"), Path(paths.run, "logs")
+
+
+def _is_full(folder: str) -> bool:
+    try:
+        disk = os.statvfs(folder)
+    except OSError:
+        return False
+    return disk.f_bavail * disk.f_frsize < 2 * _KEPT_BYTES
 
 
 def _free(file: int, length: int) -> int:

@@ -1,5 +1,6 @@
 import asyncio
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -117,3 +118,15 @@ def test_text_cannot_forge_a_journal_field():
         b"SPARK_WORKER": b"qwen",
         b"SPARK_EVENT": b"death",
     }
+
+
+def test_a_run_that_starts_on_a_full_disk_logs_to_ram_and_each_log_is_found_again(tmp_path, monkeypatch):
+    paths = under(str(tmp_path))
+    for folder in "state", "run":
+        (tmp_path / folder).mkdir()
+    LogFile.of(paths, "early").create()
+    with monkeypatch.context() as full:
+        full.setattr("os.statvfs", lambda _: SimpleNamespace(f_bavail=0, f_frsize=4096))
+        LogFile.of(paths, "late").create()
+        assert LogFile.of(paths, "early").path == tmp_path / "state/logs/early.log"
+    assert LogFile.of(paths, "late").path == tmp_path / "run/logs/late.log"
