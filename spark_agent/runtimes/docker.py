@@ -152,6 +152,8 @@ class DockerRuntime:
                 with contextlib.suppress(Unavailable, DockerError):
                     async with self.api():
                         await container.delete(force=True, v=True)
+            if "no space left on device" in error.message.lower():  # no fault of the worker's, so no failure
+                raise Unavailable("room on Docker's disk") from None
             summary, may_pass = (
                 f"Docker could not start it: {error.message}",
                 not _BAD_CONFIG.search(error.message),
