@@ -63,11 +63,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--skip", type=int, default=0, help="leave out this many of the first faults")
     parser.add_argument("--kinds", nargs="+", choices=FAULTS, default=list(FAULTS), metavar="KIND")
     parser.add_argument("--jobs", type=int, default=2, help="guests at once; each takes 4 GiB")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that guests are removed
-    faults, is_interrupted = deal(args.seed, args.faults, args.kinds), threading.Event()
+    faults, is_interrupted = deal(args.seed, args.faults, args.kinds)[args.skip :], threading.Event()
     with prepared.installed().copy("stage") as staged:
         Box(staged).stage()
         staged.run("sync")

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import secrets
+import select
 import shlex
 import shutil
 import signal
@@ -175,8 +176,10 @@ class Guest:
     def cut_power(self):
         """The guest's page cache is lost."""
         if pid := self.pid:
-            os.kill(pid, signal.SIGKILL)
-            wait_for(lambda: not os.path.exists(f"/proc/{pid}/fd/0"), "QEMU to end", interval_s=0.05)
+            # Its files stay locked until the last of its threads has ended, which a pidfd tells.
+            with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as process:
+                os.kill(pid, signal.SIGKILL)
+                wait_for(lambda: select.select([process], [], [], 1)[0], "QEMU to end", interval_s=0)
         self.disconnect()
 
     def remove(self):
