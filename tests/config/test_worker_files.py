@@ -172,7 +172,8 @@ def test_container_gets_the_whole_command_no_restart_policy_and_the_gpu_by_name(
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("etc/examples/*.toml")), ids=lambda path: path.name)
 def test_shipped_examples_are_valid(read, path):
-    assert read(path.read_text()).worker.engine != "generic"
+    is_a_model = path.name != "gpu-leak.toml"
+    assert (read(path.read_text()).worker.engine != "generic") == is_a_model
 
 
 def test_shipped_settings_show_the_real_defaults():
