@@ -28,7 +28,7 @@ run: .venv/runtime.ready ## the agent in the foreground; WORKER='vllm serve …'
 	@eval "exec $(BIN)/spark-agent run $$RUN_ARGUMENTS"
 
 test: .venv/dev.ready kernels ## the tests that need no guest
-	$(BIN)/pytest -q -n 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 5 --dist worksteal $(ARGS)
 
 test-system: .venv/dev.ready ## the package under real systemd and Docker, in QEMU guests
 	$(BIN)/pytest -v -n 2 --dist loadfile --durations 10 tests/system $(ARGS)

@@ -18,6 +18,8 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 def agent(tmp_path):
     """Not started yet."""
     with Agent(tmp_path / "home") as agent:
+        # No test here speaks TLS, and reading the system's certificates costs each process 0.1 s.
+        agent.environment["SSL_CERT_FILE"] = os.devnull
         yield agent
         print(agent.log())
         assert "internal error" not in agent.log()

@@ -32,7 +32,7 @@ def wait_for(condition, what="the condition", seconds=60):
     end = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < end, f"gave up waiting for {what() if callable(what) else what}"
-        time.sleep(0.03)
+        time.sleep(0.06)
     return result
 
 
