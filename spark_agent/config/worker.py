@@ -58,7 +58,7 @@ class Worker(Section):
     peers: tuple[str, ...] = ()
     """The other Sparks that it runs across, as named in `spark-agent peer add`. Rank 0 is here."""
     master_port: int | None = Field(None, ge=1024, le=65535)
-    """The port at which the ranks meet. Default: one of eight from 29501 to 29613, changing each start."""
+    """The port at which the ranks meet. Default: a free one from 29501 to 29997, changing each start."""
     priority: int = 0
     """The highest starts first, and is the last to go when the guard finds no culprit."""
     env: dict[str, Annotated[str, BeforeValidator(_variable_text)]] = {}  # noqa: RUF012

@@ -15,7 +15,8 @@ _SIZE_FLAGS = {
     "sglang": (("--tp", "--tp-size", "--tensor-parallel-size"), ("--pp-size", "--pipeline-parallel-size")),
 }
 # Each start meets on a port of its own, so that a rank of an earlier one could not join even if it lived.
-_FIRST_PORT, _PORT_STEP, _PORTS = 29501, 16, 8  # SGLang takes the ports next to its own
+_FIRST_PORT, _LAST_PORT, _STARTS = 29501, 29997, 8
+_PORT_STEP = 16  # SGLang takes the ports next to its own
 _RAY = "--object-store-memory 1073741824 --num-cpus 2 --disable-usage-stats"
 
 
@@ -28,8 +29,9 @@ class Place:
     port: int
 
 
-def meeting_port(start_number: int) -> int:
-    return _FIRST_PORT + start_number % _PORTS * _PORT_STEP
+def meeting_ports(start_number: int) -> range:
+    """In order of choice, since another group may be meeting on the first. The next start shares none."""
+    return range(_FIRST_PORT + start_number % _STARTS * _PORT_STEP, _LAST_PORT + 1, _STARTS * _PORT_STEP)
 
 
 def _script_at(argv: Sequence[str]) -> int | None:

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import psutil
 import pytest
 
 from tests.harness import ROOT, Agent, free_port, is_alive, wait_for
@@ -23,6 +24,17 @@ def peer(agent, tmp_path):
 def pids(agent, **facts):
     agent.await_worker("big", **facts)
     return wait_for(lambda: all(found := [rank["pid"] for rank in agent.worker("big")["ranks"]]) and found)
+
+
+def test_two_groups_on_the_same_nodes_meet_at_different_ports(agent, peer):
+    for name in "big", "small":
+        command = [sys.executable, "-S", ROOT / "tests/fakes/vllm_rank.py", "--port", free_port()]
+        agent.write_worker(name, command, engine="vllm", peers=["spark2"])
+    peer.start()
+    agent.start()
+    commands = [psutil.Process(agent.await_worker(name)["pid"]).cmdline() for name in ("big", "small")]
+    assert len({argv[argv.index("--master-port") + 1] for argv in commands}) == 2
+    assert agent.incidents() == []
 
 
 def test_group_starts_fails_and_stops_as_one(agent, peer):

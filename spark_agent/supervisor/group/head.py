@@ -13,10 +13,11 @@ import structlog
 
 from spark_agent.config.load import WorkerFile
 from spark_agent.host.files import replace_file
+from spark_agent.host.ports import port_is_taken
 from spark_agent.model.causes import Cause, Diagnosis
 from spark_agent.model.group import Facts, Order, Slot, Stage
 from spark_agent.policy import fabric, group
-from spark_agent.policy.ranks import Place, meeting_port
+from spark_agent.policy.ranks import Place, meeting_ports
 from spark_agent.runtimes.base import CannotLaunch, Unavailable
 from spark_agent.supervisor import run_record
 from spark_agent.supervisor.group import node
@@ -143,12 +144,12 @@ class Head:
         number = group.next_number(self.number, [member.slot for member in self.members])
         if number is None:
             raise Unavailable("its peers")
+        port = file.worker.master_port or _free_meeting_port(number)
         # The order stays `stop` for the old number until the new one is on disk.
         self._services.store.put("groups", self.name, {"number": number, "addresses": wiring.addresses})
         await self._services.store.flush()
         self.number, self.addresses = number, wiring.addresses
         names, head_address = [self.node, *self.peers], wiring.addresses[self.node]
-        port = file.worker.master_port or meeting_port(number)
         places = {
             name: Place(rank, len(names), wiring.addresses[name], head_address, port)
             for rank, name in enumerate(names)
@@ -185,8 +186,18 @@ class Head:
             await self._bell.wait(1)
 
     async def _host_answers(self, member: Member) -> bool:
-        answers, _ = await node.knock(self.addresses.get(member.name, ""), meeting_port(self.number))
+        answers, _ = await node.knock(self.addresses.get(member.name, ""), meeting_ports(self.number)[0])
         return answers or not member.is_silent or self.serving  # it may have spoken meanwhile
+
+
+def _free_meeting_port(start_number: int) -> int:
+    ports = meeting_ports(start_number)
+    for port in ports:
+        if not port_is_taken("0.0.0.0", port):
+            return port
+    raise Unavailable(
+        f"a port for its ranks: {', '.join(map(str, ports))} are taken; master_port names another"
+    )
 
 
 def _spec(file: WorkerFile) -> Spec:
