@@ -31,17 +31,19 @@ def command_ms(agent, *argv):
     return 1000 * (time.perf_counter() - began)
 
 
-def group_notice_ms(home):
+def group_notice_ms():
     """From SIGKILL of a peer's rank until the head has begun to end the group."""
-    with Agent(f"{home}/head") as head, Agent(f"{home}/peer") as peer:
+    with tempfile.TemporaryDirectory() as home, Agent(f"{home}/head") as head, Agent(f"{home}/peer") as peer:
         head.lead(peer, "spark2")
         command = [sys.executable, "-S", ROOT / "tests/fakes/vllm_rank.py", "--port", free_port()]
         restart = {"hold_after": 1000, "max_backoff": "50ms"}
         head.write_worker("big", command, engine="vllm", peers=["spark2"], restart=restart)
         peer.start()
         head.start()
-        for _ in range(TRIALS):
-            yield notice_ms(head, "big", lambda _: os.kill(peer.worker("big")["pid"], signal.SIGKILL))
+        return [
+            notice_ms(head, "big", lambda _: os.kill(peer.worker("big")["pid"], signal.SIGKILL))
+            for _ in range(TRIALS)
+        ]
 
 
 def main():
@@ -64,7 +66,7 @@ def main():
                 NOTICE_TARGET_MS,
                 lambda: notice_ms(agent, "w00", lambda _: tell(port, "say it is dead")),
             ),
-            "rank's death, at head": (GROUP_TARGET_MS, group_notice_ms(home).__next__),
+            "rank's death, at head": (GROUP_TARGET_MS, group_notice_ms().pop),
             "status": (
                 STATUS_TARGET_MS,
                 lambda: agent.await_worker("w00") and command_ms(agent, program, "status"),
