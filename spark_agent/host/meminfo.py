@@ -80,7 +80,7 @@ def read_paged_mib() -> float:
 
 
 class Gauge:
-    """Meminfo kept open, for a loop that reads it 40 times a second."""
+    """Meminfo kept open, for a loop that reads it 30 times a second."""
 
     def __init__(self, path: str = MEMINFO) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)

@@ -6,7 +6,7 @@ from spark_agent.model.memory import Candidate, Memory
 from spark_agent.policy.thresholds import Thresholds
 from spark_agent.policy.verdict import is_falling
 
-SHORTEST_SLEEP_S, LONGEST_SLEEP_S = 0.025, 0.25
+SHORTEST_SLEEP_S, LONGEST_SLEEP_S = 0.03, 0.25
 _CALM_EVERY_S = 2.0
 _NEAR_LIMIT_EVERY_S = 0.5  # a small worker can pass its limit without MemAvailable showing it
 _MOVING_EVERY_S = 0.2
