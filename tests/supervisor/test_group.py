@@ -50,8 +50,10 @@ def test_group_starts_fails_and_stops_as_one(agent, peer):
     os.kill(second[0], signal.SIGKILL)
     third = pids(agent, restarts=2, last_cause="engine-death")
 
+    [log] = peer.home.glob("state/logs/big*")
     os.kill(third[1], signal.SIGUSR2)
-    wait_for(lambda: "hit an exception" in peer.call("logs", name="big")[-1])
+    while b"hit an exception" not in log.read_bytes():  # rank 0 dies before the peer's agent has read it
+        pass
     os.kill(third[0], signal.SIGKILL)
     third += pids(agent, restarts=3)
 

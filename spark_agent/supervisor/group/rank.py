@@ -32,6 +32,7 @@ TOPIC = "ranks"
 _PLACE = TypeAdapter(Place)
 _LOOK_S = 2
 _RELATED_S = 30
+_LOG_LAG_S = 0.5  # a line may be read this long after it was written
 
 
 def rank_file(name: str, spec: Spec) -> WorkerFile:
@@ -110,10 +111,10 @@ class Rank:
         self._end = asyncio.get_running_loop().create_future()
         spawn(self._life(begin), f"running a rank of {self.name}")
 
-    def _finish(self, end: End) -> None:
+    def _finish(self, end: End, ago_s: float = 0) -> None:
         if self.slot.stage is not Stage.GONE and not self._end.done():
             self._end.set_result(end)
-            self.slot, self._failed_at_s = Slot(self.slot.number, Stage.ENDING), time.monotonic()
+            self.slot, self._failed_at_s = Slot(self.slot.number, Stage.ENDING), time.monotonic() - ago_s
             self._changed()
 
     def _changed(self) -> None:
@@ -124,7 +125,7 @@ class Rank:
         if event is Happened.EXITED:
             self._finish(End(0, died=True))
         elif isinstance(event, Failed):
-            self._finish(End(FAILED_GRACE_S, died=True, failure=event.diagnosis))
+            self._finish(End(FAILED_GRACE_S, died=True, failure=event.diagnosis), ago_s=_LOG_LAG_S)
 
     async def _life(self, begin: Awaitable[None]) -> None:
         try:
@@ -185,9 +186,11 @@ class Rank:
             end = await self._end
         finally:
             lookout.cancel()
-        # A rank that raises stays up, and rank 0 then dies of something that looks unrelated.
-        if not end.died and time.monotonic() - watched.monitor.erred_at_s < _RELATED_S:
-            end, self._failed_at_s = replace(end, died=True), watched.monitor.erred_at_s
+        # A rank that raises stays up. Within milliseconds, rank 0 dies of something that looks unrelated.
+        if not end.died:
+            await asyncio.sleep(_LOG_LAG_S)
+            if time.monotonic() - watched.monitor.erred_at_s < _RELATED_S:
+                end, self._failed_at_s = replace(end, died=True), watched.monitor.erred_at_s - _LOG_LAG_S
         was_frozen = watched.run.is_stopped()
         failure = (await watched.end(end)).diagnosis
         if was_frozen and not failure:
