@@ -42,7 +42,7 @@ test-release: .venv/dev.ready ## lintian, pip installs, and the arm64 package in
 chaos: .venv/dev.ready ## seeded faults against the installed agent, in a guest
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-soak: .venv/dev.ready ## a thousand restarts, and whether anything grows
+soak: .venv/dev.ready ## thousands of restarts, and whether anything grows
 	$(BIN)/python -m benchmarks.restart_soak $(ARGS)
 
 test-engines: .venv/dev.ready ## real vLLM and llama-server on the CPU

@@ -57,7 +57,7 @@ def reading(agent):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--restarts", type=int, default=1600)
+    parser.add_argument("--restarts", type=int, default=4000)
     restarts = parser.parse_args().restarts
     keys = {"health": {"fatal": ["it is dead"]}, "restart": {"hold_after": 10**6, "max_backoff": "50ms"}}
     rows = {}
