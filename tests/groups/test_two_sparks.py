@@ -218,5 +218,7 @@ def test_the_how_to_works_as_it_is_written(pair):
     pair.head.run("echo '192.0.2.2 spark2.local' >>/etc/hosts")
     key = pair.head.run("cat /home/me/.ssh/id_ed25519.pub")
     pair.peer.guest.write("/home/me/.ssh/authorized_keys", key)
+    load = "runuser -l me -c 'ssh spark2.local sudo docker load'"
+    pair.head.run(f"docker save {reader.IMAGE} | {load}", timeout_s=900)  # two builds are two images
     reader.follow(pair.head.guest, "how-to.md", "Run one model on two Sparks")
     assert [rank["state"] for rank in pair.status(pair.head)["ranks"]] == ["ready", "ready"]
