@@ -15,7 +15,8 @@ from tests.harness import Agent, free_port
 from tests.real_engines import servers
 
 WINDOW_S = 5  # the agent looks at an engine this often, so each supervised window has a look
-SETUPS = {"llama.cpp": (200, ("--metrics",)), "vllm": (8, ())}
+# llama-server logs its whole prompt cache at each request, and a tiny model's cache holds thousands.
+SETUPS = {"llama.cpp": (200, ("--metrics", "--cache-ram", 0)), "vllm": (8, ())}
 
 
 def cpu_s(processes):
@@ -44,9 +45,9 @@ def measure(engine, pairs):
         servers.write_worker(agent, "model", engine, port, *flags)
         main = psutil.Process(agent.start().await_worker("model", seconds=servers.START_S)["pid"])
         engine_processes = [main, *main.children(recursive=True)]
+        window(port, reply_tokens, engine_processes)  # meanwhile the agent's short-lived children end
         supervisor = psutil.Process(agent.process.pid)
         ours = [supervisor, *(p for p in supervisor.children(recursive=True) if p not in engine_processes)]
-        window(port, reply_tokens, engine_processes)
         windows = {True: [], False: []}
         began_cpu_s, supervised_s = cpu_s(ours), 0
         try:
