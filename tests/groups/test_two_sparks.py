@@ -221,4 +221,4 @@ def test_the_how_to_works_as_it_is_written(pair):
     load = "runuser -l me -c 'ssh spark2.local sudo docker load'"
     pair.head.run(f"docker save {reader.IMAGE} | {load}", timeout_s=900)  # two builds are two images
     reader.follow(pair.head.guest, "how-to.md", "Run one model on two Sparks")
-    assert [rank["state"] for rank in pair.status(pair.head)["ranks"]] == ["ready", "ready"]
+    assert [rank["state"] for rank in pair.status(pair.head)["ranks"]] == ["running", "running"]
