@@ -9,7 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.harness import ROOT, Agent, free_port, tell
+from tests.engines.rig import fake_command
+from tests.harness import Agent, free_port, tell
 
 WORKERS, TRIALS = 20, 20
 NOTICE_TARGET_MS, STATUS_TARGET_MS, GROUP_TARGET_MS = 250, 150, 2000
@@ -35,7 +36,7 @@ def group_notice_ms():
     """From SIGKILL of a peer's rank until the head has begun to end the group."""
     with tempfile.TemporaryDirectory() as home, Agent(f"{home}/head") as head, Agent(f"{home}/peer") as peer:
         head.lead(peer, "spark2")
-        command = [sys.executable, "-S", ROOT / "tests/fakes/vllm_rank.py", "--port", free_port()]
+        command = fake_command("vllm_rank", free_port())
         restart = {"hold_after": 1000, "max_backoff": "50ms"}
         head.write_worker("big", command, engine="vllm", peers=["spark2"], restart=restart)
         peer.start()

@@ -2,19 +2,19 @@
 
 import os
 import signal
-import sys
 
 import psutil
 import pytest
 
-from tests.harness import ROOT, Agent, free_port, is_alive, wait_for
+from tests.engines.rig import fake_command
+from tests.harness import Agent, free_port, is_alive, wait_for
 
 
 @pytest.fixture
 def peer(agent, tmp_path):
     with Agent(tmp_path / "peer") as peer:
         agent.lead(peer, "spark2")
-        command = [sys.executable, "-S", ROOT / "tests/fakes/vllm_rank.py", "--port", free_port()]
+        command = fake_command("vllm_rank", free_port())
         agent.write_worker("big", command, engine="vllm", peers=["spark2"], master_port=free_port())
         yield peer
         print(peer.log())
@@ -28,7 +28,7 @@ def pids(agent, **facts):
 
 def test_two_groups_on_the_same_nodes_meet_at_different_ports(agent, peer):
     for name in "big", "small":
-        command = [sys.executable, "-S", ROOT / "tests/fakes/vllm_rank.py", "--port", free_port()]
+        command = fake_command("vllm_rank", free_port())
         agent.write_worker(name, command, engine="vllm", peers=["spark2"])
     peer.start()
     agent.start()
